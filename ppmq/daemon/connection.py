@@ -92,20 +92,20 @@ class Connection(asyncio.BufferedProtocol):
         self.data_received(_LARGE_READ[:nbytes])
 
     def data_received(self, data: Data) -> None:
-        if self._broken:
-            return
-        self._framer.feed(data)
+        if not self._broken:
+            self._take_in(data)
+            self._turns.activate(self)
+
+    def _take_in(self, data: Data) -> None:
+        buffered_bytes = self._framer.feed(data)
         self._starving, self._progress = False, None
-        self._turns.activate(self)
-        if self._framer.buffered_bytes >= ALLOWANCE_BYTES:
+        if buffered_bytes >= ALLOWANCE_BYTES:
             self._unburdened = False
             if not self._login.admitted:
                 self._read(False)
                 return
-            self._budget.hold_input(self, self._framer.buffered_bytes)
-            if self._framer.buffered_bytes >= _TURN_BYTES or not self._budget.may_read(
-                self, self._client.consumes
-            ):
+            self._budget.hold_input(self, buffered_bytes)
+            if buffered_bytes >= _TURN_BYTES or not self._budget.may_read(self, self._client.consumes):
                 self._read(False)
 
     def eof_received(self) -> bool:
@@ -167,7 +167,15 @@ class Connection(asyncio.BufferedProtocol):
         if session.parked and not self._client.consumes:
             self._client.consumes = framer.holds(_ACKS)
         try:
-            if session.resume(engine) and not self._broken:
+            if (
+                self._unburdened
+                and not (self._blocked or self._ended)
+                and (frame := framer.pull_lone(_STREAMING_BYTES))
+            ):
+                self._at_rest = self._starving = session.take(engine, frame, framer.frame_bytes)
+                if self._at_rest:
+                    return
+            elif session.resume(engine) and not self._broken:
                 self._take_frames(engine)
         except BadFrame as fault:
             self._break_off(fault)
@@ -185,6 +193,7 @@ class Connection(asyncio.BufferedProtocol):
         if (
             self._fd is None
             or self._ended
+            or self._broken
             or not (self._reading and self._transport)
             or self._transport.is_closing()
         ):
@@ -194,16 +203,15 @@ class Connection(asyncio.BufferedProtocol):
         except OSError:
             return False
         if size_bytes:
-            self.data_received(_LARGE_READ[:size_bytes])
+            self._take_in(_LARGE_READ[:size_bytes])
         return size_bytes > 0
 
     def confirm(self) -> None:
         session = self._session
         if replies := session.replies():
-            data = b"".join(replies)
-            self.send(data)
+            self.send(replies)
             if self._blocked:
-                self._unread_reply_bytes += len(data)
+                self._unread_reply_bytes += len(replies)
         if self._at_rest:
             return
         if self._is_finished():
@@ -223,9 +231,12 @@ class Connection(asyncio.BufferedProtocol):
             elif session.is_running() or self._may_reply():
                 self._turns.activate(self)
         self._time_half_sent()
-        self._unburdened = self._starving and self._reading and not self._framer.buffered_bytes
+        self._unburdened = (
+            self._starving and self._reading and self._login.admitted and not self._framer.buffered_bytes
+        )
 
     def recover(self) -> None:
+        self._unburdened = False
         self._session.recover()
         self._turns.activate(self)
 
@@ -262,7 +273,7 @@ class Connection(asyncio.BufferedProtocol):
     def _take_frames(self, engine: Engine | None) -> None:
         session, framer, taken_bytes = self._session, self._framer, 0
         for _ in range(_TURN_FRAMES):
-            if (self._blocked and not self._may_reply()) or taken_bytes + session.held_bytes >= _TURN_BYTES:
+            if (self._blocked and not self._may_reply()) or taken_bytes + len(session.held) >= _TURN_BYTES:
                 return
             if self._login.admitted:
                 framer.limit_bytes = self._limits.frame_bytes

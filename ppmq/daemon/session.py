@@ -11,11 +11,12 @@ from ppmq.engine.admission import NoRoom
 from ppmq.engine.client import Client
 from ppmq.engine.commands.request import LongReply, Reply
 from ppmq.engine.engine import Engine
+from ppmq.protocol.brief import AnyFrame, in_full
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
-from ppmq.protocol.frames import Frame, FrameId
+from ppmq.protocol.frames import FrameId
 
-_encode = json.Encoder().encode
+_encode_into = json.Encoder().encode_into
 _RETRY_PAUSE = 20  # times as long as the last try took
 _REFUSALS_BEFORE_LOGIN = 100  # so few that a socket takes their replies, read or not
 _UNKNOWN_OUTCOME = Refused(Code.UNAVAILABLE, "the store failed; this frame may or may not have been stored")
@@ -26,28 +27,27 @@ class Session:
     def __init__(self, client: Client, login: Login, refusals: Counter[str]) -> None:
         self.client = client
         self._login = login
-        self._auth: Frame | None = None  # whose outcome is awaited
+        self._auth: AnyFrame | None = None  # whose outcome is awaited
         self._refused_before_login = 0
         self._refusals = refusals
-        self.parked: tuple[Frame, int] | None = None  # a frame without an id that waits for room; its size
+        self.parked: tuple[AnyFrame, int] | None = None  # one without an id that waits for room; its size
         self._retry_s = 0.0  # not before then, as each try checks all of its messages again
         self._running: tuple[FrameId | None, LongReply] | None = None
-        self._held: list[bytes] = []  # replies that wait for the commit
+        self.held = bytearray()  # replies that wait for the commit
         self._held_ids: list[FrameId | None] = []
-        self.held_bytes = 0
 
     def is_running(self) -> bool:
         """A long command or a login is under way, and later frames wait for it."""
         return self._running is not None or self._auth is not None
 
-    def take(self, engine: Engine | None, frame: Frame, frame_bytes: int) -> bool:
+    def take(self, engine: Engine | None, frame: AnyFrame, frame_bytes: int) -> bool:
         """Returns whether the next frame may follow. If not, this one is parked or running.
 
         Like `resume`, it raises a BadFrame that must end the connection.
         """
         if frame.command or not self._login.admitted:
             try:
-                if self._login.begin(frame, frame_bytes):
+                if self._login.begin(in_full(frame), frame_bytes):
                     self._auth = frame
             except Refused as refusal:
                 self._turn_down(frame.id, refusal)
@@ -120,9 +120,10 @@ class Session:
     def is_unwelcome(self) -> bool:
         return not self._login.admitted and self._refused_before_login >= _REFUSALS_BEFORE_LOGIN
 
-    def replies(self) -> list[bytes]:
+    def replies(self) -> bytes:
         """Take them, once the commit is done."""
-        held, self._held, self.held_bytes = self._held, [], 0
+        held = bytes(self.held)
+        self.held.clear()
         self._held_ids.clear()
         return held
 
@@ -150,6 +151,5 @@ class Session:
         self.refuse(frame_id, refusal)
 
     def _hold(self, reply: Reply) -> None:
-        line = _encode(reply) + b"\n"
-        self._held.append(line)
-        self.held_bytes += len(line)
+        _encode_into(reply, self.held, -1)
+        self.held += b"\n"

@@ -56,7 +56,7 @@ class Turns:
         self._reopening: Future[None] | None = None
         self._reloads = 0  # tries since the last failure of a running engine
         self._active: dict[Peer, None] = {}
-        self._served: dict[Peer, None] = {}  # in the last turn, so they may be about to send more
+        self._served: dict[Peer, None] = {}  # by the last commit, so they may be about to send more
         self._parked: dict[Peer, None] = {}  # wait for room, in the order of their coming
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
@@ -145,9 +145,8 @@ class Turns:
             for peer in active:
                 peer.work(engine)
             if engine:
-                if engine.urgent:
-                    self._gather(active, engine)
-                self._served = active
+                self._gather(active, engine)
+                self._served = active if engine.urgent else {}
                 engine.advance()
                 engine.commit()
             for peer in active:

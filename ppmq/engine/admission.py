@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ppmq.config.settings import HistorySettings, TopicSettings
 from ppmq.protocol.addresses import check_route_key
+from ppmq.protocol.brief import PLAIN_KEY_BYTES, PlainMessage
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.limits import Limits
@@ -65,6 +66,10 @@ class Batch(Struct, gc=False):
 
 
 def admit(messages: list[Message], frame_bytes: int, topic: TopicSettings, limits: Limits) -> Batch:
+    size_bytes = frame_bytes + _STAMP_BYTES * len(messages)
+    is_proven = messages and type(messages[0]) is PlainMessage  # then all are
+    if is_proven and frame_bytes <= limits.payload_bytes and limits.key_bytes >= PLAIN_KEY_BYTES:
+        return Batch(messages, size_bytes, True, bare=True)
     plain = bare = True
     # A character takes at most four bytes, so shorter texts need no measuring.
     long_key, long_payload = limits.key_bytes // 4, limits.payload_bytes // 4
@@ -96,7 +101,7 @@ def admit(messages: list[Message], frame_bytes: int, topic: TopicSettings, limit
             plain = False
             if not 0 < m.priority < priorities:
                 _check(m, messages, topic, limits)
-    return Batch(messages, frame_bytes + _STAMP_BYTES * len(messages), plain, bare=bare)
+    return Batch(messages, size_bytes, plain, bare=bare)
 
 
 def _check(message: Message, among: list[Message], topic: TopicSettings, limits: Limits) -> None:

@@ -14,8 +14,8 @@ from ppmq.engine.dispatch import Delivery, Dispatch
 from ppmq.engine.express import Express
 from ppmq.engine.runtime import Host, Runtime
 from ppmq.engine.state import State
+from ppmq.protocol.brief import AnyFrame, Brief, in_full
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.frames import Frame
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.storage.interface import Store
 
@@ -68,37 +68,18 @@ class Engine:
         seen, self._commits_seen = self._commits_seen, self._changes.commits
         return seen != self._changes.commits or bool(self._changes.dirty)
 
-    def handle(self, client: Client, frame: Frame, frame_bytes: int) -> Reply | LongReply:
+    def handle(self, client: Client, frame: AnyFrame, frame_bytes: int) -> Reply | LongReply:
         """Apply a frame, or raise Refused and change nothing. Start a long reply at once, by `resume`."""
-        if frame.messages and (staged := self._express.take(client, frame, frame_bytes)):
+        express = self._express
+        if frame.messages and (staged := express.publish(client, frame, frame_bytes)):
             self.urgent = True
             return staged
-        if self._express.topics:
-            self._express.flush()
-        request = Request(self.state, client, frame, frame_bytes)
-        command = frame.command.upper() if frame.command else None
-        steps: list[Step] = []
-        if frame.acks:
-            client.consumes = True
-            steps.append(consuming.ack(request))
-        if frame.messages and command != "PREPARE":
-            steps.append(publishing.publish(request))
-        if command:
-            if command not in COMMANDS:
-                raise Refused(Code.UNKNOWN_COMMAND, f"there is no command {quoted(frame.command)}")
-            steps.append(COMMANDS[command](request))
-        if command or frame.messages or frame.id is not None:
-            self.urgent = True
-        if not steps and frame.topic and frame.messages is not None:
-            return self._publish_nothing(request)
-        reply: Reply = {}
-        for step in steps:
-            result = step()
-            if isinstance(result, dict):
-                reply = reply | result if reply else result
-            elif result is not None:
-                return _after(reply, result)
-        return reply
+        if express.topics:
+            express.flush()
+        if type(frame) is Brief and not frame.messages and express.ack(client, frame, frame_bytes):
+            self.urgent |= frame.id is not None
+            return {}
+        return self._take_steps(Request(self.state, client, in_full(frame), frame_bytes))
 
     def resume(self, reply: LongReply) -> Reply | None:
         """Do one slice of a long command, and return its reply if that was the last."""
@@ -173,6 +154,32 @@ class Engine:
             _WALL_SLEEP_NS if sleep_ns is None else sleep_ns,
             _WALL_SLEEP_NS,
         )
+
+    def _take_steps(self, request: Request) -> Reply | LongReply:
+        frame = request.frame
+        command = frame.command.upper() if frame.command else None
+        steps: list[Step] = []
+        if frame.acks:
+            request.client.consumes = True
+            steps.append(consuming.ack(request))
+        if frame.messages and command != "PREPARE":
+            steps.append(publishing.publish(request))
+        if command:
+            if command not in COMMANDS:
+                raise Refused(Code.UNKNOWN_COMMAND, f"there is no command {quoted(frame.command)}")
+            steps.append(COMMANDS[command](request))
+        if command or frame.messages or frame.id is not None:
+            self.urgent = True
+        if not steps and frame.topic and frame.messages is not None:
+            return self._publish_nothing(request)
+        reply: Reply = {}
+        for step in steps:
+            result = step()
+            if isinstance(result, dict):
+                reply = reply | result if reply else result
+            elif result is not None:
+                return _after(reply, result)
+        return reply
 
     def _prepare(self) -> None:
         """A sync leaves time for about one delivery. Its queue then lets the others go first."""

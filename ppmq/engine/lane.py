@@ -18,6 +18,7 @@ class Lane:
         self._prefix = prefix
         self.count = count
         self.head = head  # no place lies before this page; a scan from there meets few tombstones
+        self._last = _NOWHERE  # nor any after this one. It is known once the lane has been empty
         self.out_count = 0
         self._out: dict[int, int] = {}  # by page: places that are in flight, or wait for one that is
         self._pages: dict[int, int] = {}
@@ -27,7 +28,7 @@ class Lane:
     def page(self, number: int) -> int:
         mask = self._pages.get(number)
         if mask is None:
-            if not self.count:
+            if not self.count or number > self._last:
                 return 0
             if len(self._pages) > _CACHED_PAGES and not self._changed:
                 self._pages.clear()
@@ -40,6 +41,8 @@ class Lane:
         self._changed.add(page)
         if page < self.head or not self.count:
             self.head = page
+        if page > self._last or not self.count:
+            self._last = page
         self.count += mask.bit_count()
         self._rewind(page, mask)
 
@@ -84,6 +87,8 @@ class Lane:
         page, bit = divmod(max(place, self.head << PAGE_BITS), 1 << PAGE_BITS)
         if mask := self.page(page) >> bit << bit:
             return page, mask
+        if page >= self._last:
+            return None
         if mask := self.page(page + 1):
             return page + 1, mask
         self.save()

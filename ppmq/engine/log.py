@@ -10,7 +10,7 @@ from ppmq.engine import keys
 from ppmq.engine.agenda import Alarm
 from ppmq.engine.bitmaps import PAGE, PAGE_BITS, lowest, members, spans
 from ppmq.engine.page import Page
-from ppmq.engine.record import RECORD_BYTES, Naming, Record, decode_record, encode_lines
+from ppmq.engine.record import RECORD_BYTES, Naming, Record, bare_lines, decode_record, encode_lines
 from ppmq.engine.runtime import Job, Runtime
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.limits import SECOND_NS
@@ -49,6 +49,7 @@ class Log:
         else:
             self.state = LogState(epoch=secrets.token_hex(6), active_ns=runtime.wall.now_ns())
             self._changes.dirty[self] = None
+        self._saved_to = self.state.top + 1  # no page from this offset on is stored
         self._floors: dict[object, int] = {}  # by holder: it holds every offset from there on
         self.floor: int | None = None  # the lowest of them
         self._pages: dict[int, Page] = {}
@@ -83,35 +84,40 @@ class Log:
         self.append_lines(names, body, dedupe)
         return body
 
-    def append_bare(self, messages: list[Message], dedupe: bool) -> None:
+    def append_bare(self, messages: list[Message], dedupe: bool, plain: bool) -> None:
         """Like `append`, in less time and space. The messages may get only their Offset."""
         if dedupe and not all(map(_key_of, messages)):
             self.append(messages, dedupe, None)
             return
-        body = encode_lines(messages)
-        if not dedupe and any(map(_key_of, messages)):
-            body = (b"\n" + body).replace(b'\n{"Key":', b'\n{"GivenKey":')[1:]
+        payloads = [message.payload for message in messages if not message.key] if plain else ()
+        payloads_only = len(payloads) == len(messages)
+        body = encode_lines(payloads) if payloads_only else bare_lines(messages)
+        if not (dedupe or payloads_only) and any(map(_key_of, messages)):
+            body = (b"\n" + body).replace(b'\n"Key":', b'\n"GivenKey":')[1:]
         for offset, message in enumerate(messages, self.state.top + 1):
             message.offset = offset
-        self._append(len(messages), None if dedupe else f"{self.state.epoch}-", body, dedupe)
+        self._append(len(messages), None if dedupe else f"{self.state.epoch}-", body, dedupe, payloads_only)
 
     def append_lines(self, names: list[str], body: bytes, dedupe: bool) -> None:
         """Store a line for each key, under the next offsets."""
-        self._append(len(names), names, body, dedupe)
+        self._append(len(names), names, body, dedupe, False)
 
-    def _append(self, count: int, naming: Naming, body: bytes, dedupe: bool) -> None:
+    def _append(self, count: int, naming: Naming, body: bytes, dedupe: bool, payloads_only: bool) -> None:
         state = self.state
         first = state.top + 1
         state.top += count
         state.size_bytes += len(body)
         self._changes.added_bytes += len(body)
         self._changes.dirty[self] = None
+        now_ns = self._runtime.wall.now_ns()
         if len(body) <= RECORD_BYTES and first >> PAGE_BITS == state.top >> PAGE_BITS:
-            self._collect(first, count, dedupe, naming, body)
+            self._collect(Record(first, count, now_ns, dedupe, naming, body, payloads_only))
         else:
             for start, stop, piece in _cut(first, body):
                 names = naming[start:stop] if isinstance(naming, list) else naming
-                self._collect(first + start, stop - start, dedupe, names, piece)
+                self._collect(
+                    Record(first + start, stop - start, now_ns, dedupe, names, piece, payloads_only)
+                )
 
     def hold(self, page: int, mask: int) -> None:
         """Only for messages that were appended since the last commit."""
@@ -212,6 +218,7 @@ class Log:
             self._free(number, page, mask)
             writes[self._pages_key + keys.u64(number)] = page.encode()
         self._changed.clear()
+        self._saved_to = self.state.top + 1
         while len(self._sparse) > _SPARSE_RECORDS:
             self._thin(next(iter(self._sparse)))
         if len(self._pages) > _CACHED_PAGES:
@@ -223,7 +230,9 @@ class Log:
         if page is None:
             if len(self._pages) > _CACHED_PAGES and not (self._changed or self._open):
                 self._pages.clear()
-            page = self._pages[number] = Page(self._changes.get(self._pages_key + keys.u64(number)))
+            is_new = number << PAGE_BITS >= self._saved_to
+            stored = None if is_new else self._changes.get(self._pages_key + keys.u64(number))
+            page = self._pages[number] = Page(stored)
         return page
 
     def _load(self, first: int) -> Record:
@@ -237,23 +246,18 @@ class Log:
             self._runtime.records.add(key, record)
         return record
 
-    def _collect(self, first: int, count: int, deduped: bool, naming: Naming, body: bytes) -> None:
-        if record := self._open:
-            alike = record.deduped == deduped and type(record.naming) is type(naming)
-            if alike and first % PAGE and len(record.stored) + len(body) <= RECORD_BYTES:
-                record.count += count
-                record.stored += body
-                if isinstance(record.naming, list) and naming:
-                    record.naming += naming
+    def _collect(self, record: Record) -> None:
+        if self._open:
+            if record.first % PAGE and self._open.absorb(record):
                 return
             self._seal()
-        self._open = Record(first, count, self._runtime.wall.now_ns(), deduped, naming, body)
+        self._open = record
 
     def _seal(self) -> None:
         record, self._open = self._open, None
         assert record
         number, bit = divmod(record.first, PAGE)
-        self._changed[number] = self._changed.get(number, 0) | 1 << bit
+        self._changed[number] = self._changed.get(number, 0) | (1 << record.count) - 1 << bit
         self._page(number).starts |= 1 << bit
         key = self._records_key + keys.u64(record.first)
         self._changes.writes[key] = msgpack.encode(record)
@@ -271,6 +275,7 @@ class Log:
     def _free(self, number: int, page: Page, mask: int) -> None:
         """Delete those records that have a message in the mask, and no holder."""
         held, base = self._held(number, page), number * PAGE
+        mask &= ~held
         while mask:
             start = page.start_of(lowest(mask))
             extent = page.extent(start)
@@ -322,7 +327,8 @@ class Log:
     def _sweep_below_floor(self) -> Job:
         while not self._closed and (unswept := self.state.unswept):
             first, last = unswept
-            self.sweep(first, self._page(first).starts)
+            starts = self._page(first).starts
+            self.sweep(first, starts and (1 << PAGE) - (starts & -starts))  # all from the first record on
             self.state.unswept = (first + 1, last) if first < last else None
             if first >= last:
                 return

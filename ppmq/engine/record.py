@@ -17,8 +17,10 @@ T = TypeVar("T")
 RECORD_BYTES = 32 << 10  # but a larger message has a record to itself
 _CACHE_BYTES = 2 << 20
 _OBJECT_BYTES = 220  # what Python spends on each cached message beyond its stored text
-_COLUMNS_FROM = 6  # messages
+_TEMPLATE_FROM = 6  # messages
 _BEFORE_OFFSET = b',"Expires":"%b","Offset":' % NEVER.encode()
+_PAYLOAD = b'"Payload":'
+_LAST_DIGITS = [b"%03d" % number for number in range(1000)]
 
 _inside_braces = itemgetter(slice(1, -2))
 
@@ -27,7 +29,7 @@ Naming = list[str] | str | None
 
 
 class Record(Struct, array_like=True, dict=True):
-    """A bare one leaves out what needs no storing: a Key that the daemon makes, Expires and Offset."""
+    """A bare one leaves out what needs no storing: braces, a Key that the daemon makes, Expires, Offset."""
 
     first: int
     count: int
@@ -35,10 +37,24 @@ class Record(Struct, array_like=True, dict=True):
     deduped: bool  # whether queues have these keys in their dedupe index
     naming: Naming
     stored: bytes  # a line for each message, which is empty once the message is gone
+    payloads_only: bool = False  # of a bare one: its lines lack even the name of their one field
 
     @property
     def offsets(self) -> range:
         return range(self.first, self.first + self.count)
+
+    def absorb(self, later: "Record") -> bool:
+        """Take the messages that follow, if they are stored alike and fit. Only before any is read."""
+        alike = self.deduped == later.deduped and self.payloads_only == later.payloads_only
+        if not alike or type(self.naming) is not type(later.naming):
+            return False
+        if len(self.stored) + len(later.stored) > RECORD_BYTES:
+            return False
+        self.count += later.count
+        self.stored += later.stored
+        if isinstance(self.naming, list) and later.naming:
+            self.naming += later.naming
+        return True
 
     def present(self) -> list[int]:
         """The offsets of the messages that are not gone."""
@@ -46,34 +62,40 @@ class Record(Struct, array_like=True, dict=True):
 
     def key(self, offset: int) -> str:
         if (naming := self.naming) is None:
-            return _decode_label(self._rows[offset - self.first]).key
+            return self.label(offset).key
         return naming[offset - self.first] if isinstance(naming, list) else f"{naming}{offset}"
 
     def line(self, offset: int) -> bytes:
         """As it is delivered."""
-        row, naming = self._rows[offset - self.first], self.naming
+        row, naming = (self.stored if self.count == 1 else self._rows[offset - self.first])[:-1], self.naming
         if isinstance(naming, list):
-            return row[:-1]
+            return row
         if naming is None:
-            return b"%b%b%d}" % (row[:-2], _BEFORE_OFFSET, offset)
-        return b'{"Key":"%b%d",%b%b%d}' % (naming.encode(), offset, row[1:-2], _BEFORE_OFFSET, offset)
+            return b"{%b%b%d}" % (row, _BEFORE_OFFSET, offset)
+        field = _PAYLOAD if self.payloads_only else b""
+        return b'{"Key":"%b%d",%b%b%b%d}' % (naming.encode(), offset, field, row, _BEFORE_OFFSET, offset)
 
     def label(self, offset: int) -> "Label":
         return _decode_label(self.line(offset))
 
     def keys_of(self, offsets: Sequence[int]) -> list[str]:
         if (naming := self.naming) is None:
-            return [label.key for label in _decode_labels(self.stored_of(offsets))]
+            rows = self.stored_of(offsets)[:-1].replace(b"\n", b"},{")
+            return [label.key for label in _decode_labels(b"[{%b}]" % rows)]
         if isinstance(naming, list):
             return self._chosen(naming, offsets)
-        return (naming + _digits(offsets).decode().replace(",", "," + naming)).split(",")
+        if len(offsets) == 1:
+            return [f"{naming}{offsets[0]}"]
+        head, tails = _numerals(offsets)
+        head = naming.encode() + head
+        return (head + (b"," + head).join(tails)).decode().split(",")
 
     def stored_of(self, offsets: Sequence[int]) -> bytes:
-        return b"".join(self._chosen(self._rows, offsets))
+        return self.stored if len(offsets) == self.count else b"".join(self._chosen(self._rows, offsets))
 
     def joined(self, offsets: Sequence[int]) -> bytes:
         """These messages' lines, with commas between them."""
-        if len(offsets) < _COLUMNS_FROM:
+        if len(offsets) < _TEMPLATE_FROM:
             return b",".join(map(self.line, offsets))
         if isinstance(self.naming, list):
             return self.stored_of(offsets)[:-1].replace(b"\n", b",")
@@ -97,20 +119,15 @@ class Record(Struct, array_like=True, dict=True):
         return [column[offset - first] for offset in offsets]
 
     def _stamped(self, offsets: Sequence[int], ending: bytes) -> bytes:
-        """Of a bare one. Filling many in by columns takes a fraction of the time of `line`."""
-        digits = _digits(offsets).split(b",")
-        fields = map(_inside_braces, self._chosen(self._rows, offsets))
-        if self.naming is None:
-            opening = b"{"
-            pieces = [ending + b",{", b"", _BEFORE_OFFSET, b""] * len(offsets)
-            pieces[1::4], pieces[3::4] = fields, digits
-        else:
-            opening = f'{{"Key":"{self.naming}'.encode()
-            pieces = [b"%b,%b" % (ending, opening), b"", b'",', b"", _BEFORE_OFFSET, b""] * len(offsets)
-            pieces[1::6], pieces[3::6], pieces[5::6] = digits, fields, digits
-        pieces[0] = opening
-        pieces.append(ending)
-        return b"".join(pieces)
+        """Of a bare one. Its lines become one template, which takes a fraction of the time of `line`."""
+        head, tails = _numerals(offsets)
+        opening, closing, blanks = b"{", b"%b%b%%b%b" % (_BEFORE_OFFSET, head, ending), tails
+        if isinstance(self.naming, str):
+            field = _PAYLOAD if self.payloads_only else b""
+            opening, blanks = b'{"Key":"%b%b%%b",%b' % (self.naming.encode(), head, field), tails * 2
+            blanks[::2] = blanks[1::2] = tails
+        rows = self.stored_of(offsets)[:-1].replace(b"%", b"%%").replace(b"\n", b"%b,%b" % (closing, opening))
+        return b"".join((opening, rows, closing)) % tuple(blanks)
 
 
 class Label(Struct, rename="pascal", gc=False):
@@ -122,15 +139,23 @@ class Label(Struct, rename="pascal", gc=False):
 
 
 _decode_label = json.Decoder(Label).decode
-_decode_labels = json.Decoder(Label).decode_lines
+_decode_labels = json.Decoder(list[Label]).decode
 decode_record = msgpack.Decoder(Record).decode
 decode_messages = json.Decoder(list[Message]).decode
 encode_lines = json.Encoder().encode_lines
 
 
-def _digits(offsets: Sequence[int]) -> bytes:
-    """With commas between them."""
-    return json.encode(list(offsets))[1:-1]
+def bare_lines(messages: list[Message]) -> bytes:
+    """The fields of each, without its braces."""
+    return b"\n".join([*map(_inside_braces, BytesIO(encode_lines(messages))), b""])
+
+
+def _numerals(offsets: Sequence[int]) -> tuple[bytes, list[bytes]]:
+    """In decimal: digits with which all begin, and the rest of each."""
+    thousands, rest = divmod(offsets[0], 1000)
+    if thousands and isinstance(offsets, range) and rest + len(offsets) <= 1000:
+        return b"%d" % thousands, _LAST_DIGITS[rest : rest + len(offsets)]
+    return b"", json.encode(list(offsets))[1:-1].split(b",")
 
 
 def amended(line: bytes, **fields: object) -> bytes:

@@ -64,7 +64,7 @@ class Topic:
         messages, settings, state, body = batch.messages, self.settings, self.log.state, b""
         is_watched = self._runtime.watchers.count and self._runtime.watchers.follow(self.name)
         if batch.bare and not (batch.publisher or is_watched):
-            self.log.append_bare(messages, settings.dedupe)
+            self.log.append_bare(messages, settings.dedupe, batch.plain)
         else:
             body = self.log.append(messages, settings.dedupe, batch.publisher)
         if self._keeping or (state.history_from and not self.orphaned):

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
+from ppmq.protocol.brief import AnyFrame, Brief
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.frames import Frame, FrameId
 from ppmq.protocol.lenient import FREE_FORM_FIELDS, decode_frame, repair_text
@@ -38,6 +39,7 @@ class _Ids(msgspec.Struct, rename={"title": "Id", "upper": "ID", "swapped": "iD"
     swapped: msgspec.Raw = msgspec.Raw()
 
 
+_decode_brief = msgspec.json.Decoder(Brief).decode
 _decode_typed = msgspec.json.Decoder(Frame).decode
 _decode_ids = msgspec.json.Decoder(_Ids).decode
 _decode_id = msgspec.json.Decoder(FrameId).decode
@@ -75,14 +77,28 @@ class Framer:
     def buffered_bytes(self) -> int:
         return len(self._buffer)
 
-    def feed(self, data: bytes | memoryview) -> None:
+    def feed(self, data: bytes | memoryview) -> int:
+        """Returns `buffered_bytes`."""
         self._buffer += data
+        return len(self._buffer)
 
     def holds(self, pattern: re.Pattern[bytes]) -> bool:
         """Whether the pattern occurs in what is not yet pulled."""
         return pattern.search(self._buffer) is not None
 
-    def pull(self) -> Frame | None:
+    def pull_lone(self, most_bytes: int) -> AnyFrame | None:
+        """The frame, if a well-formed one with its newline is all that there is. Otherwise use `pull`."""
+        buffer = self._buffer
+        end = len(buffer) - 1
+        if not 0 < end <= most_bytes or end > self._line_bytes or end > self.limit_bytes or self._scanner:
+            return None
+        if buffer.find(b"\n") == end and (frame := _typed(buffer)):
+            buffer.clear()
+            self.frame_bytes, self._searched_bytes, self._declined_bytes = end, 0, 0
+            return frame
+        return None
+
+    def pull(self) -> AnyFrame | None:
         """The next frame, or None until more is fed. After a BadFrame that is not fatal, pull again."""
         buffer = self._buffer
         if not buffer:
@@ -102,7 +118,7 @@ class Framer:
                 self._probed_bytes = 0
         return self._pull_scanned()
 
-    def _pull_scanned(self) -> Frame | None:
+    def _pull_scanned(self) -> AnyFrame | None:
         if self._scanner is None:
             if not self._reach_frame():
                 return None
@@ -157,7 +173,7 @@ class Framer:
             found = _LEADING_ID.match(self._buffer[: min(self.limit_bytes, _ID_BYTES)])
             raise BadFrame(Code.TOO_LARGE, cause, _as_id(found[1]) if found else None, fatal=True)
 
-    def _decode(self, data: bytearray, measured: Scanner) -> Frame:
+    def _decode(self, data: bytearray, measured: Scanner) -> AnyFrame:
         limits = self._limits
         if measured.nesting > limits.nesting:
             cause = f"the frame is nested more than {limits.nesting} deep (Limits.Nesting)"
@@ -178,9 +194,12 @@ class Framer:
         return frame
 
 
-def _typed(data: bytearray) -> Frame | None:
+def _typed(data: bytearray) -> AnyFrame | None:
     try:
-        frame = _decode_typed(data)
+        try:
+            return _decode_brief(data)
+        except msgspec.ValidationError:
+            frame = _decode_typed(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     for name in FREE_FORM_FIELDS:

@@ -47,9 +47,9 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     messages: list[Message] | None = None
     subscriber: str | None = None
     acks: list[Ack] | None = None
-    command: str | None = None
     epoch: str | None = None
     receipt: str | None = None
+    command: str | None = None
     producer: str | None = None
     sequence: Int64 | None = None
     history: HistoryWish | None = None

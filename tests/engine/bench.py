@@ -4,13 +4,14 @@ import time
 from collections import deque
 from datetime import UTC, datetime, timedelta
 
-from msgspec import convert, json, structs
+from msgspec import ValidationError, convert, json, structs
 
 from ppmq.config.options import subscriber_options, topic_options
 from ppmq.config.settings import Binding, Settings
 from ppmq.engine.access import EVERYTHING
 from ppmq.engine.client import Client
 from ppmq.engine.engine import Engine
+from ppmq.protocol.brief import Brief
 from ppmq.protocol.errors import Refused
 from ppmq.protocol.frames import Frame
 from ppmq.storage.memory import MemoryStore
@@ -27,6 +28,14 @@ def one_queue(topic=None, subscriber=None, **settings):
         topics=(structs.replace(options, subscribers=(Binding("s"),)),),
         **settings,
     )
+
+
+def typed(fields):
+    """The frame that the framer would make."""
+    try:
+        return convert(fields, Brief)
+    except ValidationError:
+        return convert(fields, Frame)
 
 
 class HandClock:
@@ -144,7 +153,7 @@ class Caller:
 
     def tell(self, **fields):
         """Hand over a frame, with no turn after it. Returns what the engine does."""
-        return self.bench.engine.handle(self.client, convert(fields, Frame), len(json.encode(fields)))
+        return self.bench.engine.handle(self.client, typed(fields), len(json.encode(fields)))
 
     def ask(self, **fields):
         try:

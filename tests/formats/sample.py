@@ -50,6 +50,7 @@ def fill(peer, port):
     peer.ok(command="PREPARE", transaction="x", topic="t", messages=[{"Payload": "prepared"}])
     peer.ok(command="FINISH", claim="id", holder="h", ttl=CENTURY, **JOBS)
     peer.ok(command="DECLARE", topic="declared", subscriber="d", options={"Priorities": 3})
+    peer.publish("100%", "", topic="declared")
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ def test_everything_that_a_release_stored_is_there(version, form):
         assert payloads(daemon.connect().subscribe(**JOBS).drain()) == ["urgent", "new"]
         assert [daemon.counts(**JOBS)[name] for name in ("delayed", "acked", "replaced")] == [1, 3, 1]
 
-        peer.publish({"Priority": 2}, topic="declared")
-        assert daemon.counts("declared", "d")["ready"] == 1
+        peer.publish({"Payload": "last", "Priority": 2}, topic="declared")
+        assert payloads(daemon.connect().subscribe("declared", "d").drain()) == ["100%", "", "last"]
         peer.ok(command="WATCH", topic="t", retained=True)
         assert payloads(peer.take()) == ["21 °C"]
         with socket.create_connection(("127.0.0.1", port), 30) as device, device.makefile("rb") as replies:

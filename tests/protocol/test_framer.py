@@ -10,6 +10,7 @@ from msgspec import inspect
 
 from ppmq.protocol import framer as framer_module
 from ppmq.protocol import scanner as scanner_module
+from ppmq.protocol.brief import Brief, in_full
 from ppmq.protocol.framer import BadFrame, Framer
 from ppmq.protocol.frames import Frame, Message, Position
 from ppmq.protocol.limits import MIB, Limits
@@ -26,14 +27,20 @@ class Refusal(NamedTuple):
     message: str
 
 
-def read_pieces(pieces, **limits):
+def as_frame(frame):
+    if isinstance(frame, Brief) and frame.messages:
+        frame.messages = [Message(*msgspec.structs.astuple(message)) for message in frame.messages]
+    return in_full(frame)
+
+
+def read_pieces(pieces, lone_bytes=0, **limits):
     framer = Framer(Limits(**limits))
     events = []
     for piece in pieces:
         framer.feed(piece)
         while True:
             try:
-                frame = framer.pull()
+                frame = framer.pull_lone(lone_bytes) or framer.pull()
             except BadFrame as error:
                 events.append(Refusal(error.code, error.id, error.fatal, error.message))
                 if error.fatal:
@@ -41,7 +48,7 @@ def read_pieces(pieces, **limits):
                 continue
             if frame is None:
                 break
-            events.append(frame)
+            events.append(as_frame(frame))
     return events
 
 
@@ -57,6 +64,7 @@ def read(wire, **limits):
     """Read it whole, and check that byte by byte gives the same."""
     events = read_pieces([wire], **limits)
     assert outcomes(read_pieces(cut(wire, 1), **limits)) == outcomes(events)
+    assert outcomes(read_pieces(wire.splitlines(keepends=True), MIB, **limits)) == outcomes(events)
     return events
 
 

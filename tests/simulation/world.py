@@ -5,7 +5,7 @@ from contextlib import suppress
 from random import Random
 from unittest.mock import patch
 
-from msgspec import convert, json, structs
+from msgspec import json, structs
 
 from ppmq.backup.verifying import verify
 from ppmq.config.listeners import MqttSettings
@@ -15,9 +15,8 @@ from ppmq.config.users import Rights
 from ppmq.engine.client import Client
 from ppmq.engine.engine import Engine
 from ppmq.protocol.errors import Refused
-from ppmq.protocol.frames import Frame
 from ppmq.storage.interface import StoreFailed
-from tests.engine.bench import HandClock, Host
+from tests.engine.bench import HandClock, Host, typed
 from tests.simulation.disk import Disk
 from tests.simulation.witness import Witness
 
@@ -92,9 +91,7 @@ class World:
         assert peer.running is None
         self._replies.append((then, None))  # first, for a failure in the midst of it
         try:
-            reply = self.engine.handle(
-                peer.client, convert({"id": 1, **fields}, Frame), len(json.encode(fields))
-            )
+            reply = self.engine.handle(peer.client, typed({"id": 1, **fields}), len(json.encode(fields)))
         except Refused as refusal:
             self.events[refusal.code] += 1
             reply = refusal

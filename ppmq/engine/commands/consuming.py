@@ -20,14 +20,21 @@ def ack(request: Request) -> Step:
         mine, rest = request.client.consumers.get(queue), acks
         if (mine or request.access.receives_all(queue.topic.name)) and not request.is_stale(queue):
             rest = queue.ack_whole(acks, mine)
-        for flight, offsets in _in_flight(request, queue, rest).items() if rest else ():
-            if mine and flight.consumer is not mine:
-                offsets.intersection_update(acks)  # by Offset alone: its Key may mean an older version
-            if offsets:
-                queue.ack(flight, offsets)
+        if rest:
+            ack_parts(request, queue, rest)
         queue.log.keep_up()
 
     return step
+
+
+def ack_parts(request: Request, queue: Queue, acks: list[Ack]) -> None:
+    """Those that `Queue.ack_whole` has left."""
+    mine = request.client.consumers.get(queue)
+    for flight, offsets in _in_flight(request, queue, acks).items():
+        if mine and flight.consumer is not mine:
+            offsets.intersection_update(acks)  # by Offset alone: its Key may mean an older version
+        if offsets:
+            queue.ack(flight, offsets)
 
 
 def resend_later(request: Request) -> None:
