@@ -96,18 +96,6 @@ class Connection(asyncio.BufferedProtocol):
             self._take_in(data)
             self._turns.activate(self)
 
-    def _take_in(self, data: Data) -> None:
-        buffered_bytes = self._framer.feed(data)
-        self._starving, self._progress = False, None
-        if buffered_bytes >= ALLOWANCE_BYTES:
-            self._unburdened = False
-            if not self._login.admitted:
-                self._read(False)
-                return
-            self._budget.hold_input(self, buffered_bytes)
-            if buffered_bytes >= _TURN_BYTES or not self._budget.may_read(self, self._client.consumes):
-                self._read(False)
-
     def eof_received(self) -> bool:
         self._ended = True
         self._turns.activate(self)
@@ -167,11 +155,7 @@ class Connection(asyncio.BufferedProtocol):
         if session.parked and not self._client.consumes:
             self._client.consumes = framer.holds(_ACKS)
         try:
-            if (
-                self._unburdened
-                and not (self._blocked or self._ended)
-                and (frame := framer.pull_lone(_STREAMING_BYTES))
-            ):
+            if self._unburdened and not (self._blocked or self._ended) and (frame := framer.pull_lone()):
                 self._at_rest = self._starving = session.take(engine, frame, framer.frame_bytes)
                 if self._at_rest:
                     return
@@ -190,21 +174,7 @@ class Connection(asyncio.BufferedProtocol):
                 engine.disconnect(self._client, "the worker's connection closed")
 
     def read_on(self) -> bool:
-        if (
-            self._fd is None
-            or self._ended
-            or self._broken
-            or not (self._reading and self._transport)
-            or self._transport.is_closing()
-        ):
-            return False
-        try:
-            size_bytes = os.readv(self._fd, [self.get_buffer(0)])
-        except OSError:
-            return False
-        if size_bytes:
-            self._take_in(_LARGE_READ[:size_bytes])
-        return size_bytes > 0
+        return self._read_now(_SMALL_READ)
 
     def confirm(self) -> None:
         session = self._session
@@ -270,6 +240,31 @@ class Connection(asyncio.BufferedProtocol):
         if self._transport:
             self._transport.close()
 
+    def _read_now(self, into: memoryview) -> bool:
+        """Without waiting for the loop to look. The caller then has it `work`."""
+        transport = self._transport
+        if not (self._reading and transport) or self._fd is None or self._ended or transport.is_closing():
+            return False
+        try:
+            size_bytes = os.readv(self._fd, (into,))
+        except OSError:
+            return False
+        if size_bytes:
+            self._take_in(into[:size_bytes])
+        return size_bytes > 0
+
+    def _take_in(self, data: Data) -> None:
+        buffered_bytes = self._framer.feed(data)
+        self._starving, self._progress = False, None
+        if buffered_bytes >= ALLOWANCE_BYTES:
+            self._unburdened = False
+            if not self._login.admitted:
+                self._read(False)
+                return
+            self._budget.hold_input(self, buffered_bytes)
+            if buffered_bytes >= _TURN_BYTES or not self._budget.may_read(self, self._client.consumes):
+                self._read(False)
+
     def _take_frames(self, engine: Engine | None) -> None:
         session, framer, taken_bytes = self._session, self._framer, 0
         for _ in range(_TURN_FRAMES):
@@ -288,7 +283,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._half_sent_s = None
                 continue
             if frame is None:
-                if taken_bytes >= _STREAMING_BYTES and self.read_on():
+                if taken_bytes >= _STREAMING_BYTES and self._read_now(self.get_buffer(0)):
                     continue
                 self._starving = True
                 if framer.buffered_bytes and self._transport and self._transport.get_extra_info("whole"):

@@ -111,7 +111,9 @@ class Engine:
         """Make the turn's changes durable, unless they are only acks that nobody waits for."""
         if self.urgent:
             assert not self._express.topics, "a commit follows `advance`"
-            self._changes.commit(self._prepare if self.runtime.awake else None)
+            first = next(iter(self.runtime.awake), None)
+            can_prepare = isinstance(first, Dispatch) and first.consumers and not self._prepared
+            self._changes.commit(self._prepare if can_prepare else None)
             self._commit_ns, self.urgent = 0, False
             self.state.catalog.topics.trim()
             self.runtime.notices.tell()
@@ -184,7 +186,7 @@ class Engine:
     def _prepare(self) -> None:
         """A sync leaves time for about one delivery. Its queue then lets the others go first."""
         awake = self.runtime.awake
-        if isinstance(first := next(iter(awake)), Dispatch) and not self._prepared:
+        if isinstance(first := next(iter(awake)), Dispatch):
             del awake[first]
             self._prepared = first.prepare()
 

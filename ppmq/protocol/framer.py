@@ -18,12 +18,14 @@ from ppmq.protocol.limits import ASSURED_ACKS, KIB, Limits
 from ppmq.protocol.scanner import Scanner
 
 _UNMEASURED_BYTES = 256 * KIB  # decoding this much cannot take more than a few MiB
+_LONE_BYTES = 8 * KIB
 _TYPED_NESTING = 4  # frame, messages, message, tags
 _VALUES_PER_MESSAGE = 12
 _SPARE_VALUES = ASSURED_ACKS  # so that a low FrameMessages still leaves room for acks, tags and options
 _ALWAYS_PROBED_BYTES = KIB
 _ID_BYTES = KIB  # how far from a frame's ends its id is sought, when the rest cannot be read
 
+_NEWLINE = ord("\n")  # sought faster than bytes are
 _BETWEEN_FRAMES = re.compile(rb"(?:[ \t\r\n]++|null|" + BOM_UTF8 + rb")*+")
 _ID = rb'\s*"(?i:id)"\s*:\s*(-?\d+|"(?:[^"\\]|\\.)*")\s*'
 _LEADING_ID = re.compile(rb"\{" + _ID + rb"[,}]")
@@ -66,6 +68,7 @@ class Framer:
         self._line_bytes = min(2 * limits.frame_messages, _UNMEASURED_BYTES)
         if limits.nesting < _TYPED_NESTING:
             self._line_bytes = 0
+        self._lone_bytes = min(self._line_bytes, _LONE_BYTES, limits.frame_bytes)
         self._buffer = bytearray()
         self._scanner: Scanner | None = None
         # Prefixes of the buffer, by which no work is repeated:
@@ -86,15 +89,13 @@ class Framer:
         """Whether the pattern occurs in what is not yet pulled."""
         return pattern.search(self._buffer) is not None
 
-    def pull_lone(self, most_bytes: int) -> AnyFrame | None:
-        """The frame, if a well-formed one with its newline is all that there is. Otherwise use `pull`."""
+    def pull_lone(self) -> AnyFrame | None:
+        """The frame, if a small and clean one is all that was fed since it was empty. Else use `pull`."""
         buffer = self._buffer
         end = len(buffer) - 1
-        if not 0 < end <= most_bytes or end > self._line_bytes or end > self.limit_bytes or self._scanner:
-            return None
-        if buffer.find(b"\n") == end and (frame := _typed(buffer)):
+        if 0 < end <= self._lone_bytes and buffer.find(_NEWLINE) == end and (frame := _typed(buffer)):
             buffer.clear()
-            self.frame_bytes, self._searched_bytes, self._declined_bytes = end, 0, 0
+            self.frame_bytes = end
             return frame
         return None
 

@@ -33,14 +33,17 @@ def as_frame(frame):
     return in_full(frame)
 
 
-def read_pieces(pieces, lone_bytes=0, **limits):
+def read_pieces(pieces, lone=False, **limits):
     framer = Framer(Limits(**limits))
     events = []
     for piece in pieces:
+        was_empty = not framer.buffered_bytes
         framer.feed(piece)
+        if lone and was_empty and (frame := framer.pull_lone()):
+            events.append(as_frame(frame))
         while True:
             try:
-                frame = framer.pull_lone(lone_bytes) or framer.pull()
+                frame = framer.pull()
             except BadFrame as error:
                 events.append(Refusal(error.code, error.id, error.fatal, error.message))
                 if error.fatal:
@@ -64,7 +67,7 @@ def read(wire, **limits):
     """Read it whole, and check that byte by byte gives the same."""
     events = read_pieces([wire], **limits)
     assert outcomes(read_pieces(cut(wire, 1), **limits)) == outcomes(events)
-    assert outcomes(read_pieces(wire.splitlines(keepends=True), MIB, **limits)) == outcomes(events)
+    assert outcomes(read_pieces(wire.splitlines(keepends=True), lone=True, **limits)) == outcomes(events)
     return events
 
 
