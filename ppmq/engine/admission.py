@@ -14,7 +14,7 @@ from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.limits import Limits
 from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 
-_STAMP_BYTES = 72  # what the log adds to a message: Key, Expires and Offset
+STAMP_BYTES = 72  # what the log adds to a message: Key, Expires and Offset
 
 # Messages of one publisher mostly repeat these, and each queue asks again.
 delay_ns = lru_cache(256)(parse_duration_ns)
@@ -65,10 +65,14 @@ class Batch(Struct, gc=False):
     bare: bool = False  # none has Expires or Retain, or a field that is the daemon's to fill
 
 
+def proven_bytes(limits: Limits) -> int:
+    """In a Brief of up to this size, every message is within the limits."""
+    return limits.payload_bytes if limits.key_bytes >= PLAIN_KEY_BYTES else 0
+
+
 def admit(messages: list[Message], frame_bytes: int, topic: TopicSettings, limits: Limits) -> Batch:
-    size_bytes = frame_bytes + _STAMP_BYTES * len(messages)
-    is_proven = messages and type(messages[0]) is PlainMessage  # then all are
-    if is_proven and frame_bytes <= limits.payload_bytes and limits.key_bytes >= PLAIN_KEY_BYTES:
+    size_bytes = frame_bytes + STAMP_BYTES * len(messages)
+    if messages and type(messages[0]) is PlainMessage and frame_bytes <= proven_bytes(limits):
         return Batch(messages, size_bytes, True, bare=True)
     plain = bare = True
     # A character takes at most four bytes, so shorter texts need no measuring.

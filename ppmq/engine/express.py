@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from ppmq.engine.admission import admit
+from ppmq.engine.admission import STAMP_BYTES, Batch, admit, proven_bytes
 from ppmq.engine.client import Client
 from ppmq.engine.commands import consuming
 from ppmq.engine.commands.request import Reply, Request
@@ -22,34 +22,31 @@ class Express:
 
     def __init__(self, state: State) -> None:
         self._state, self._topics, self._changes = state, state.catalog.topics, state.runtime.changes
-        self.topics: dict[str | None, Topic] = {}  # those with staged messages
-        self._staged_bytes = 0
+        self.topics: dict[str | None, Topic] = {}  # those that may have staged messages
         self._granted_bytes = 0  # that the store has room for
+        self._left_bytes = 0  # of those
+        self._proven_bytes = 0
 
     def publish(self, client: Client, frame: AnyFrame, frame_bytes: int) -> Reply | None:
         name, messages = frame.topic, frame.messages
-        if not (name and messages and client.access.publishes_all(name)) or frame.acks or frame.receipt:
+        if frame.acks or frame.receipt or not (name and messages and client.access.publishes_all(name)):
             return None
-        if type(frame) is Frame and _asks_for_more(frame):
+        count = len(messages)
+        size_bytes = frame_bytes + STAMP_BYTES * count
+        if self._granted_bytes > _STAGED_BYTES:
+            self.flush()
+        topic = self.topics.get(name) or self._open(name)
+        if topic is None or (size_bytes > self._left_bytes and not self._grant(size_bytes)):
             return None
-        topic = self.topics.get(name) or self._unbounded(name)
-        if topic is None:
-            return None
-        batch = admit(messages, frame_bytes, topic.settings, self._state.settings.limits)
-        if self._staged_bytes + batch.size_bytes > self._granted_bytes and not self._grant(batch.size_bytes):
-            return None
-        self._staged_bytes += batch.size_bytes
-        first = topic.log.state.top + 1
-        if staged := topic.staged:
-            first += len(staged.messages)
+        if type(frame) is Brief and frame_bytes <= self._proven_bytes and (staged := topic.staged):
             staged.messages += messages
-            staged.size_bytes += batch.size_bytes
-            if not batch.plain:
-                staged.plain, staged.bare = False, staged.bare and batch.bare
-        else:
-            topic.staged = batch
-            self.topics[name] = topic
-        return {"epoch": topic.log.state.epoch, "offsets": [*range(first, first + len(messages))]}
+            staged.size_bytes += size_bytes
+        elif not (staged := self._check_and_stage(topic, frame, frame_bytes)):
+            return None
+        self._left_bytes -= size_bytes
+        state = topic.log.state
+        stop = state.top + len(staged.messages) + 1
+        return {"epoch": state.epoch, "offsets": [*range(stop - count, stop)]}
 
     def ack(self, client: Client, frame: Brief, frame_bytes: int) -> bool:
         """Takes those of a consumer for its own queue. Only while nothing is staged."""
@@ -71,22 +68,35 @@ class Express:
         for topic in self.topics.values():
             topic.publish_staged()
         self.topics.clear()
-        self._staged_bytes = self._granted_bytes = 0
+        self._granted_bytes = self._left_bytes = 0
 
-    def _unbounded(self, name: str) -> Topic | None:
+    def _grant(self, size_bytes: int) -> bool:
+        staged_bytes = self._granted_bytes - self._left_bytes
+        wanted_bytes = staged_bytes + size_bytes + _SPARE_BYTES
+        if self._changes.store.shortage(self._changes.added_bytes + wanted_bytes):
+            return False
+        self._granted_bytes, self._left_bytes = wanted_bytes, wanted_bytes - staged_bytes
+        return True
+
+    def _open(self, name: str) -> Topic | None:
         topic = self._topics.get(name)
         if topic is None or topic.orphaned or topic.settings.max_queued or topic.settings.max_bytes:
             return None
+        self.topics[name] = topic
+        self._proven_bytes = proven_bytes(self._state.settings.limits)
         return topic
 
-    def _grant(self, size_bytes: int) -> bool:
-        if self._staged_bytes > _STAGED_BYTES:
-            self.flush()
-        wanted_bytes = self._staged_bytes + size_bytes + _SPARE_BYTES
-        if self._changes.store.shortage(self._changes.added_bytes + wanted_bytes):
-            return False
-        self._granted_bytes = wanted_bytes
-        return True
+    def _check_and_stage(self, topic: Topic, frame: AnyFrame, frame_bytes: int) -> Batch | None:
+        if type(frame) is Frame and _asks_for_more(frame):
+            return None
+        batch = admit(frame.messages or [], frame_bytes, topic.settings, self._state.settings.limits)
+        if staged := topic.staged:
+            staged.messages += batch.messages
+            staged.size_bytes += batch.size_bytes
+            staged.plain, staged.bare = staged.plain and batch.plain, staged.bare and batch.bare
+        else:
+            topic.staged = batch
+        return topic.staged
 
 
 def _asks_for_more(frame: Frame) -> bool:
