@@ -1,9 +1,9 @@
 """A subscription: the messages that have arrived, those that the program holds, and their acks."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import groupby
+from operator import attrgetter
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +11,7 @@ from msgspec import Struct, json
 
 from ppmq.client.errors import Closed
 from ppmq.client.feeds import Feed
+from ppmq.client.inbox import Delivery, Inbox, Origin, Place
 from ppmq.client.messages import Duration, Fields, StoredMessage, duration_text
 from ppmq.client.session import Reply, Session, Steps, Wait
 from ppmq.protocol.errors import Code, Error, Refused, quoted
@@ -21,22 +22,14 @@ L = TypeVar("L")  # a link
 _ACK_LINGER_SECONDS = 0.002
 
 
-class Origin(Struct, frozen=True, gc=False):
-    topic: str
-    epoch: str
-    connection: int  # counts the subscription's connections; a message is in flight only on its own
-
-
 class _Frame(Struct):
     topic: str = ""
     epoch: str = ""
     messages: list[Fields] = []
 
 
-Delivery = tuple[Origin, Fields]
-_Place = tuple[str, str, int]  # topic, epoch and offset
-
 _decode = json.Decoder(_Frame).decode
+_feed_of, _origin_of, _offset_of = map(attrgetter, ("_feed", "_origin", "_fields.offset"))
 
 
 class Deliveries(Feed[Delivery]):
@@ -48,10 +41,9 @@ class Deliveries(Feed[Delivery]):
         self._topic = topic
         self._max_in_flight = max_in_flight
         self._connection = 0
-        self._inbox: OrderedDict[_Place, Delivery] = OrderedDict()  # a redelivery replaces its unread twin
-        self._held: set[_Place] = set()
+        self._inbox = Inbox()
         # Acked after their connection was lost, so they will come again.
-        self._done_before: set[_Place] = set()
+        self._done_before: set[Place] = set()
         self._acks: dict[tuple[str, str], list[int]] = {}
         self._acks_sent_at = 0.0
         self._unconfirmed: Reply | None = None  # the last frame of acks
@@ -63,39 +55,31 @@ class Deliveries(Feed[Delivery]):
 
     def keep(self, line: bytes) -> None:
         frame = _decode(line)
-        topic, epoch = frame.topic, frame.epoch
-        origin = Origin(topic, epoch, self._connection)
-        for fields in frame.messages:
-            place = (topic, epoch, fields.offset)
-            if place in self._done_before:
-                self._done_before.remove(place)
-                self._acks.setdefault((topic, epoch), []).append(fields.offset)
-                self.session.later(0, self._send_acks)
-            else:
-                self._inbox[place] = (origin, fields)
+        origin, messages = Origin(frame.topic, frame.epoch, self._connection), frame.messages
+        if self._done_before:
+            messages = [fields for fields in messages if not self._ack_again(origin, fields.offset)]
+        self._inbox.add(origin, messages)
 
     def has_more(self) -> bool:
-        return bool(self._inbox)
+        return self._inbox.unread > 0
 
     def pop(self) -> Delivery:
-        place, delivery = self._inbox.popitem(last=False)
-        self._held.add(place)
-        return delivery
+        return self._inbox.pop()
 
     def get_many(self, limit: int, timeout: float | None) -> Steps[list[Delivery]]:
         if not isinstance(limit, int) or limit < 1:
             raise Refused(Code.INVALID, f"limit is {quoted(limit)}; give a whole number, from 1 up")
         if (first := (yield from self.get(timeout))) is None:
             return []
-        return [first] + [self.pop() for _ in range(min(limit - 1, len(self._inbox)))]
+        return [first, *self._inbox.pop_many(limit - 1)]
 
     def ack(self, origin: Origin, offset: int) -> bool:
         """Returns whether the driver has work. Only acks in quick succession wait for each other."""
         first = not self._acks
         self._note_acks(origin, (offset,))
-        if self.session.abandoned and not self._held:
+        if self.session.abandoned and not self._inbox.holds_any():
             self.finish()
-        elif not self._inbox or monotonic() - self._acks_sent_at > _ACK_LINGER_SECONDS:
+        elif not self._inbox.unread or monotonic() - self._acks_sent_at > _ACK_LINGER_SECONDS:
             self._send_acks()
         elif first:
             self.session.later(_ACK_LINGER_SECONDS, self._send_acks)
@@ -104,13 +88,12 @@ class Deliveries(Feed[Delivery]):
         return True
 
     def ack_many(self, messages: Sequence["DeliveredMessage[Any]"]) -> None:
-        """A frame for each delivery, which is the cheapest for the daemon."""
-        if not all(isinstance(message, DeliveredMessage) and message._feed is self for message in messages):
+        are_messages = all(issubclass(kind, DeliveredMessage) for kind in set(map(type, messages)))
+        if not (are_messages and set(map(_feed_of, messages)) <= {self}):
             raise Refused(Code.INVALID, "ack_many takes messages of this subscription; none was acknowledged")
-        for _, run in groupby(messages, lambda message: id(message._origin)):
-            together = list(run)
-            self._note_acks(together[0]._origin, [message._fields.offset for message in together])
-            self._send_acks()
+        for origin, run in groupby(messages, _origin_of):
+            self._note_acks(origin, list(map(_offset_of, run)))
+        self._send_acks()
 
     def nack(
         self, origin: Origin, offset: int, delay: Duration | None, reason: str | None, dead: bool
@@ -120,7 +103,7 @@ class Deliveries(Feed[Delivery]):
                 origin, offset, "NACK", delay=duration_text(delay), reason=reason, dead=dead
             )
         finally:
-            self._held.discard((origin.topic, origin.epoch, offset))
+            self._inbox.let_go(origin, (offset,))
 
     def extend(self, origin: Origin, offset: int, delay: Duration | None) -> Steps[float]:
         reply = yield from self._about(origin, offset, "EXTEND", delay=duration_text(delay))
@@ -157,13 +140,13 @@ class Deliveries(Feed[Delivery]):
         if self._finishing:
             return
         self._finishing, self._error = True, self._error or Closed("the subscription is closed")
-        self._inbox.clear()
+        self._inbox.drop_all_unread()
         if not self.session.ready:
             self.session.close()
             return
         self._send_acks()
         # Handed back for free, a message that crashes its program would do so for ever.
-        accused = list(self._held) if isinstance(blame, Exception) else []
+        accused = self._inbox.held() if isinstance(blame, Exception) else []
         if len(accused) == 1:
             topic, epoch, offset = accused[0]
             self.session.tell(
@@ -176,15 +159,14 @@ class Deliveries(Feed[Delivery]):
 
     def lost(self, error: Error | None) -> None:
         self._connection += 1
-        self._inbox.clear()
-        self._held.clear()
+        self._inbox = Inbox()
         self._unread_bytes = 0
         super().lost(error)
         if self._finishing and not self.session.closed:
             self.session.close()
 
     def release(self) -> None:
-        if not self._held:
+        if not self._inbox.holds_any():
             self.finish()
 
     def _command(self, command: str, **fields: Any) -> Reply:
@@ -210,13 +192,22 @@ class Deliveries(Feed[Delivery]):
             raise call.error or self.session.silence(call.on_wire)
         return call.reply or {}
 
+    def _ack_again(self, origin: Origin, offset: int) -> bool:
+        """If it was acked after its connection was lost."""
+        if (place := (origin.topic, origin.epoch, offset)) not in self._done_before:
+            return False
+        self._done_before.remove(place)
+        self._acks.setdefault((origin.topic, origin.epoch), []).append(offset)
+        self.session.later(0, self._send_acks)
+        return True
+
     def _note_acks(self, origin: Origin, offsets: Sequence[int]) -> None:
         self._check_open()
         topic, epoch = origin.topic, origin.epoch
-        for offset in offsets:
-            self._held.discard(place := (topic, epoch, offset))
-            if not self._inbox.pop(place, None) and origin.connection != self._connection:
-                self._done_before.add(place)
+        twins = self._inbox.drop_unread(origin, offsets)
+        self._inbox.let_go(origin, offsets)
+        if origin.connection != self._connection:
+            self._done_before.update((topic, epoch, offset) for offset in offsets if offset not in twins)
         if not (self._acks or self._unconfirmed) or origin.connection < self._unconfirmed_since:
             self._unconfirmed_since = origin.connection
         self._acks.setdefault((topic, epoch), []).extend(offsets)
