@@ -17,6 +17,9 @@ class Deltas:
     def begin_turn(self) -> None:
         self._left = _DIFFERENCES_A_TURN
 
+    def forget(self) -> None:
+        self._bases = deltas.Bases()
+
     def follow(self, topic: str, line: bytes) -> tuple[int, bytes] | None:
         """Remember a message. If it is shorter as a delta, returns its base's serial, and it in that form."""
         message = json.decode(line)

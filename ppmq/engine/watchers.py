@@ -67,6 +67,7 @@ class Watchers:
         self._untold: list[_Published | _Removed] = []
         self._last: dict[str, _Published | _Removed] = {}  # of each topic's untold events
         self._deltas = Deltas()
+        self._wanting_deltas: set[Watch] = set()
 
     def add(self, watch: Watch) -> None:
         wish = watch.wish
@@ -78,6 +79,7 @@ class Watchers:
 
     def renew(self, watch: Watch, wish: Wish) -> None:
         """It starts afresh, with the same two filters."""
+        self._forget_bases(watch)
         watch.reset(wish)
         self._begin(watch)
 
@@ -87,6 +89,7 @@ class Watchers:
         del group.watches[watch], own[watch]
         self.count -= 1
         self.owed.pop(watch, None)
+        self._forget_bases(watch)
         if not group.watches:
             crowd.by_route.remove(wish.route)
         if not own:
@@ -172,8 +175,16 @@ class Watchers:
     def _begin(self, watch: Watch) -> None:
         self.serial += 1
         watch.born = self.serial
+        if watch.wish.delta:
+            self._wanting_deltas.add(watch)
         if watch.is_owed():
             self.owed[watch] = None
+
+    def _forget_bases(self, leaving: Watch) -> None:
+        """If no other can have a delta of them, as a new watch begins with whole payloads."""
+        self._wanting_deltas.discard(leaving)
+        if not self._wanting_deltas:
+            self._deltas.forget()
 
     def _joinable(self, topic: str, epoch: str) -> _Published | _Removed | None:
         last = self._last.get(topic)

@@ -1,5 +1,6 @@
 import base64
 import random
+import tracemalloc
 
 import pytest
 
@@ -193,6 +194,23 @@ def test_a_delta_is_small_and_only_for_one_who_asked_and_has_its_base(bench):
     assert (edit["Base"], len(edit["Delta"]) < 100, short["Payload"]) == (1, True, "short")
     assert deltas.restore(DOCUMENT.encode(), base64.b64decode(edit["Delta"])) == DOCUMENT.encode() + b"!"
     assert heard(late) == heard(plain)[2:] == [DOCUMENT + "!", "short"]
+
+
+def test_bases_are_kept_until_the_last_watcher_of_deltas_has_left(bench):
+    b = bench()
+    plain, first, last = watcher(b), watcher(b, delta=True), watcher(b, delta=True)
+    tracemalloc.start()
+    try:
+        b.publish(*({"Payload": DOCUMENT, "RouteKey": str(n)} for n in range(100)))
+        first.die()
+        b.publish({"Payload": DOCUMENT + "!", "RouteKey": "0"})
+        assert "Delta" in last.take()[-1]
+        assert len(plain.take()) == 101
+        before_bytes, _ = tracemalloc.get_traced_memory()
+        last.die()
+        assert before_bytes - tracemalloc.get_traced_memory()[0] > 90 * len(DOCUMENT)
+    finally:
+        tracemalloc.stop()
 
 
 def test_after_a_lag_the_next_live_payload_is_whole(bench):
