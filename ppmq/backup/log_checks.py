@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from heapq import merge
-from itertools import groupby, zip_longest
+from itertools import compress, groupby, zip_longest
 
 from msgspec import DecodeError, Struct, json, msgpack
 
@@ -32,9 +32,11 @@ _decode_lines = json.Decoder(_Stored).decode_lines
 
 
 def _has_its_messages(record: Record) -> bool:
-    listed = [pair for pair in zip(record.offsets, record.keys_of(record.offsets), strict=True) if pair[1]]
-    messages = _decode_lines(b"\n".join(map(record.line, record.offsets)))
-    return [(message.offset, message.key) for message in messages] == listed
+    offsets = record.present()
+    messages = _decode_lines(b"\n".join(map(record.line, offsets)).decode())
+    if isinstance(record.naming, list):
+        offsets = list(compress(record.offsets, record.naming))
+    return [(message.offset, message.key) for message in messages] == [(o, record.key(o)) for o in offsets]
 
 
 class LogCheck:
@@ -130,9 +132,8 @@ class LogCheck:
             record = decoded(stored, Record, what)
             if not 0 < record.count <= PAGE:
                 raise Unreadable(what)
-            names = record.keys_of(record.offsets)
-            listed = record.naming if isinstance(record.naming, list) else names
-            agrees = record.stored.count(b"\n") == len(listed) == record.count and self._agrees(record)
+            listed = len(record.naming) if isinstance(record.naming, list) else record.count
+            agrees = record.stored.count(b"\n") == listed == record.count and self._agrees(record)
         except (Unreadable, DecodeError, UnicodeDecodeError):
             audit.check(False, f"{what} cannot be decoded")
             return 0
@@ -142,8 +143,8 @@ class LogCheck:
             last <= self.state.top and last // PAGE == first // PAGE, f"{what} runs past its page or log"
         )
         audit.check(agrees and record.first == first, f"{what} does not have the messages that it lists")
-        if record.deduped:
-            indexed.update(enumerate(names, first))
+        if record.deduped and agrees and record.first == first:
+            indexed.update((offset, record.key(offset)) for offset in record.present())
         return sum(1 << (offset - record.first) for offset in record.present())
 
     def _unheld(self, number: int, page: Page) -> int:

@@ -88,12 +88,13 @@ class Deliveries(Feed[Delivery]):
         return True
 
     def ack_many(self, messages: Sequence["DeliveredMessage[Any]"]) -> None:
+        """A frame for each delivery, which is small and the cheapest for the daemon."""
         are_messages = all(issubclass(kind, DeliveredMessage) for kind in set(map(type, messages)))
         if not (are_messages and set(map(_feed_of, messages)) <= {self}):
             raise Refused(Code.INVALID, "ack_many takes messages of this subscription; none was acknowledged")
         for origin, run in groupby(messages, _origin_of):
             self._note_acks(origin, list(map(_offset_of, run)))
-        self._send_acks()
+            self._send_acks()
 
     def nack(
         self, origin: Origin, offset: int, delay: Duration | None, reason: str | None, dead: bool
@@ -204,8 +205,7 @@ class Deliveries(Feed[Delivery]):
     def _note_acks(self, origin: Origin, offsets: Sequence[int]) -> None:
         self._check_open()
         topic, epoch = origin.topic, origin.epoch
-        twins = self._inbox.drop_unread(origin, offsets)
-        self._inbox.let_go(origin, offsets)
+        twins = self._inbox.settle(origin, offsets)
         if origin.connection != self._connection:
             self._done_before.update((topic, epoch, offset) for offset in offsets if offset not in twins)
         if not (self._acks or self._unconfirmed) or origin.connection < self._unconfirmed_since:

@@ -12,7 +12,9 @@ from ppmq.client.messages import Fields
 _offset_of = attrgetter("offset")
 
 
-class Origin(Struct, frozen=True, gc=False):
+class Origin(Struct, frozen=True, eq=False, gc=False):
+    """One delivery's frame."""
+
     topic: str
     epoch: str
     connection: int  # counts the subscription's connections; a message is in flight only on its own
@@ -25,7 +27,6 @@ Place = tuple[str, str, int]  # topic, epoch and offset
 class _Shelf(Struct, gc=False):
     """The messages of one log, by offset."""
 
-    origin: Origin
     unread: dict[int, Fields] = {}
     held: set[int] = set()
 
@@ -34,35 +35,36 @@ class Inbox:
     def __init__(self) -> None:
         self.unread = 0
         self._shelves: dict[tuple[str, str], _Shelf] = {}  # none is empty
-        self._order: deque[tuple[_Shelf, deque[int]]] = deque()  # as they came; some may be settled by now
+        # As they came. One that was settled unread keeps its place, which its redelivery may take.
+        self._order: deque[tuple[Origin, _Shelf, deque[int]]] = deque()
 
     def add(self, origin: Origin, messages: list[Fields]) -> None:
         """A redelivery replaces its unread twin."""
         if not messages:
             return
-        shelf = self._shelves.setdefault((origin.topic, origin.epoch), _Shelf(origin))
+        shelf = self._shelves.setdefault((origin.topic, origin.epoch), _Shelf())
         arrived = dict(zip(map(_offset_of, messages), messages, strict=True))
         if new := deque(filterfalse(shelf.unread.__contains__, arrived)):
-            self._order.append((shelf, new))
+            self._order.append((origin, shelf, new))
             self.unread += len(new)
         shelf.unread |= arrived
 
     def pop(self) -> Delivery:
         """The first unread one, which is then held."""
         while True:
-            shelf, offsets = self._order[0]
+            origin, shelf, offsets = self._order[0]
             offset = offsets.popleft()
             if not offsets:
                 self._order.popleft()
             if fields := shelf.unread.pop(offset, None):
                 shelf.held.add(offset)
                 self.unread -= 1
-                return shelf.origin, fields
+                return origin, fields
 
     def pop_many(self, limit: int) -> list[Delivery]:
         popped: list[Delivery] = []
         while self.unread and (room := limit - len(popped)):
-            shelf, offsets = self._order[0]
+            origin, shelf, offsets = self._order[0]
             if len(offsets) > room:
                 offsets = deque(map(deque.popleft, repeat(offsets, room)))
             else:
@@ -70,7 +72,7 @@ class Inbox:
             found = list(filter(None, map(shelf.unread.pop, offsets, repeat(None))))
             shelf.held.update(map(_offset_of, found))
             self.unread -= len(found)
-            popped += zip(repeat(shelf.origin), found)
+            popped += zip(repeat(origin), found)
         return popped
 
     def held(self) -> list[Place]:
@@ -85,18 +87,18 @@ class Inbox:
             if not (shelf.held or shelf.unread):
                 del self._shelves[log]
 
-    def drop_unread(self, origin: Origin, offsets: Sequence[int]) -> set[int]:
-        """Returns those that were there. `let_go` follows."""
-        shelf = self._shelves.get((origin.topic, origin.epoch))
-        if not shelf or shelf.unread.keys().isdisjoint(offsets):
-            return set()
-        twins = {offset for offset in offsets if shelf.unread.pop(offset, None)}
-        self.unread -= len(twins)
-        if not self.unread:
-            self._order.clear()
+    def settle(self, origin: Origin, offsets: Sequence[int]) -> set[int]:
+        """Like `let_go`, and drops their unread twins. Returns those."""
+        shelf, twins = self._shelves.get((origin.topic, origin.epoch)), set()
+        if shelf and not shelf.unread.keys().isdisjoint(offsets):
+            twins = {offset for offset in offsets if shelf.unread.pop(offset, None)}
+            self.unread -= len(twins)
+            if not self.unread:
+                self._order.clear()
+        self.let_go(origin, offsets)
         return twins
 
     def drop_all_unread(self) -> None:
         self.unread = 0
         self._order.clear()
-        self._shelves = {log: _Shelf(s.origin, held=s.held) for log, s in self._shelves.items() if s.held}
+        self._shelves = {log: _Shelf(held=s.held) for log, s in self._shelves.items() if s.held}

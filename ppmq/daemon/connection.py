@@ -66,7 +66,7 @@ class Connection(asyncio.BufferedProtocol):
         self._unread_reply_bytes = 0  # written while it was blocked
         self._woken = False
         # Two short cuts for the usual turn, in which it sends a few whole frames and nothing else happens.
-        self._unburdened = False  # it holds none of the budget, is not parked, and is being read
+        self._unburdened = False  # logged in and being read; the last turn left no frame or part of one
         self._at_rest = False  # this turn has left it so
         self._half_sent_s: float | None = None  # since when we wait for the rest of a frame
         self._half_sent_timer: asyncio.TimerHandle | None = None

@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from ppmq.engine.admission import STAMP_BYTES, Batch, admit, proven_bytes
+from ppmq.engine.admission import STAMP_BYTES, admit, proven_bytes
 from ppmq.engine.client import Client
 from ppmq.engine.commands import consuming
 from ppmq.engine.commands.request import Reply, Request
@@ -31,32 +31,40 @@ class Express:
         name, messages = frame.topic, frame.messages
         if frame.acks or frame.receipt or not (name and messages and client.access.publishes_all(name)):
             return None
-        count = len(messages)
-        size_bytes = frame_bytes + STAMP_BYTES * count
         if self._granted_bytes > _STAGED_BYTES:
             self.flush()
         topic = self.topics.get(name) or self._open(name)
-        if topic is None or (size_bytes > self._left_bytes and not self._grant(size_bytes)):
+        if topic is None:
             return None
-        if type(frame) is Brief and frame_bytes <= self._proven_bytes and (staged := topic.staged):
-            staged.messages += messages
-            staged.size_bytes += size_bytes
-        elif not (staged := self._check_and_stage(topic, frame, frame_bytes)):
+        count, staged, checked = len(messages), topic.staged, None
+        if not (staged and type(frame) is Brief and frame_bytes <= self._proven_bytes):
+            if type(frame) is Frame and _asks_for_more(frame):
+                return None
+            checked = admit(messages, frame_bytes, topic.settings, self._state.settings.limits)
+        size_bytes = frame_bytes + STAMP_BYTES * count
+        if size_bytes > self._left_bytes and not self._grant(size_bytes):
             return None
         self._left_bytes -= size_bytes
         state = topic.log.state
-        stop = state.top + len(staged.messages) + 1
-        return {"epoch": state.epoch, "offsets": [*range(stop - count, stop)]}
+        first = state.top + 1
+        if staged:
+            first += len(staged.messages)
+            staged.messages += messages
+            staged.size_bytes += size_bytes
+            if checked:
+                staged.plain, staged.bare = staged.plain and checked.plain, staged.bare and checked.bare
+        else:
+            topic.staged = checked
+        return {"epoch": state.epoch, "offsets": [*range(first, first + count)]}
 
     def ack(self, client: Client, frame: Brief, frame_bytes: int) -> bool:
         """Takes those of a consumer for its own queue. Only while nothing is staged."""
-        topic = self._topics.get(frame.topic) if frame.topic else None
+        topic = self._topics.loaded.get(frame.topic or "")  # one with a consumer stays in memory
         queue = topic.queues.get(frame.subscriber) if topic and frame.subscriber else None
         if not (queue and frame.acks and (consumer := client.consumers.get(queue))):
             return False
-        if frame.epoch not in (None, queue.log.state.epoch) or not client.access.acts_as(
-            queue.subscriber.name
-        ):
+        is_stale = frame.epoch and frame.epoch != queue.log.state.epoch
+        if is_stale or not client.access.acts_as(queue.subscriber.name):
             return False
         if rest := queue.ack_whole(frame.acks, consumer):
             consuming.ack_parts(Request(self._state, client, in_full(frame), frame_bytes), queue, rest)
@@ -85,18 +93,6 @@ class Express:
         self.topics[name] = topic
         self._proven_bytes = proven_bytes(self._state.settings.limits)
         return topic
-
-    def _check_and_stage(self, topic: Topic, frame: AnyFrame, frame_bytes: int) -> Batch | None:
-        if type(frame) is Frame and _asks_for_more(frame):
-            return None
-        batch = admit(frame.messages or [], frame_bytes, topic.settings, self._state.settings.limits)
-        if staged := topic.staged:
-            staged.messages += batch.messages
-            staged.size_bytes += batch.size_bytes
-            staged.plain, staged.bare = staged.plain and batch.plain, staged.bare and batch.bare
-        else:
-            topic.staged = batch
-        return topic.staged
 
 
 def _asks_for_more(frame: Frame) -> bool:

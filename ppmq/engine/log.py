@@ -257,7 +257,7 @@ class Log:
         record, self._open = self._open, None
         assert record
         number, bit = divmod(record.first, PAGE)
-        self._changed[number] = self._changed.get(number, 0) | (1 << record.count) - 1 << bit
+        self._changed[number] = self._changed.get(number, 0) | (((1 << record.count) - 1) << bit)
         self._page(number).starts |= 1 << bit
         key = self._records_key + keys.u64(record.first)
         self._changes.writes[key] = msgpack.encode(record)
@@ -306,15 +306,10 @@ class Log:
             return
         number, start = divmod(first, PAGE)
         everything = (1 << record.count) - 1
-        gone = members(everything & ~(self._held(number, self._page(number)) >> start), 0)
-        names, lines = record.keys_of(record.offsets), list(map(record.line, record.offsets))
-        for index in gone:
-            names[index], lines[index] = "", b""
-        thin = Record(
-            first, record.count, record.published_ns, record.deduped, names, b"\n".join(lines) + b"\n"
-        )
+        gone = members(everything & ~(self._held(number, self._page(number)) >> start), first)
+        thin = record.without(gone)
         if 3 * len(thin.stored) <= 2 * len(record.stored):
-            self._replace(record, thin, gone_to=first + gone[-1] + 1)
+            self._replace(record, thin, gone_to=gone[-1] + 1)
 
     def _replace(self, old: Record, new: Record | None, gone_to: int) -> None:
         key = self._records_key + keys.u64(old.first)

@@ -1,13 +1,14 @@
 """A record: consecutive messages of one topic, stored as JSON that a delivery can carry undecoded."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property
 from io import BytesIO
 from operator import itemgetter
 from typing import TypeVar
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct, json, msgpack, structs
 
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.times import format_instant
@@ -37,7 +38,7 @@ class Record(Struct, array_like=True, dict=True):
     deduped: bool  # whether queues have these keys in their dedupe index
     naming: Naming
     stored: bytes  # a line for each message, which is empty once the message is gone
-    payloads_only: bool = False  # of a bare one: its lines lack even the name of their one field
+    payloads_only: bool  # of a bare one: its lines lack even the name of their one field
 
     @property
     def offsets(self) -> range:
@@ -56,6 +57,15 @@ class Record(Struct, array_like=True, dict=True):
             self.naming += later.naming
         return True
 
+    def without(self, offsets: Iterable[int]) -> "Record":
+        """A copy in which these messages are gone."""
+        rows, naming = self._rows.copy(), copy(self.naming)
+        for offset in offsets:
+            rows[offset - self.first] = b"\n"
+            if isinstance(naming, list):
+                naming[offset - self.first] = ""
+        return structs.replace(self, naming=naming, stored=b"".join(rows))
+
     def present(self) -> list[int]:
         """The offsets of the messages that are not gone."""
         return [offset for offset, row in enumerate(self._rows, self.first) if row != b"\n"]
@@ -66,7 +76,7 @@ class Record(Struct, array_like=True, dict=True):
         return naming[offset - self.first] if isinstance(naming, list) else f"{naming}{offset}"
 
     def line(self, offset: int) -> bytes:
-        """As it is delivered."""
+        """As it is delivered. Like the methods below, only for messages that are not gone."""
         row, naming = (self.stored if self.count == 1 else self._rows[offset - self.first])[:-1], self.naming
         if isinstance(naming, list):
             return row
@@ -123,8 +133,8 @@ class Record(Struct, array_like=True, dict=True):
         head, tails = _numerals(offsets)
         opening, closing, blanks = b"{", b"%b%b%%b%b" % (_BEFORE_OFFSET, head, ending), tails
         if isinstance(self.naming, str):
-            field = _PAYLOAD if self.payloads_only else b""
-            opening, blanks = b'{"Key":"%b%b%%b",%b' % (self.naming.encode(), head, field), tails * 2
+            prefix, field = self.naming.encode().replace(b"%", b"%%"), _PAYLOAD if self.payloads_only else b""
+            opening, blanks = b'{"Key":"%b%b%%b",%b' % (prefix, head, field), tails * 2
             blanks[::2] = blanks[1::2] = tails
         rows = self.stored_of(offsets)[:-1].replace(b"%", b"%%").replace(b"\n", b"%b,%b" % (closing, opening))
         return b"".join((opening, rows, closing)) % tuple(blanks)

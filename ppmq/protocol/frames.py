@@ -40,7 +40,10 @@ class HistoryWish(Struct, forbid_unknown_fields=True):
 
 
 class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """Unknown fields are forbidden only so that the fast decoder leaves them to the lenient one."""
+    """Unknown fields are forbidden only so that the fast decoder leaves them to the lenient one.
+
+    The first fields are those of a Brief, in its order.
+    """
 
     id: FrameId | None = None
     topic: str | None = None

@@ -101,8 +101,9 @@ def test_a_wrong_counter_is_named(sound, key, kind, field, value, finding):
         lambda lines: [b"\n", *lines[1:]],
         lambda lines: [b"{}\n", *lines[1:]],
         lambda lines: [lines[0][:9] + b"\n", *lines[1:]],
+        lambda lines: [lines[0].replace(b'"Payload":"', b'"Payload":"\xff'), *lines[1:]],
     ],
-    ids=["a line less", "a line more", "an empty line", "no key", "a torn line"],
+    ids=["a line less", "a line more", "an empty line", "no key", "a torn line", "no UTF-8"],
 )
 def test_a_record_with_a_wrong_line_is_named(sound, harm):
     key = first(sound, TOPIC + keys.RECORDS)

@@ -48,8 +48,9 @@ def test_no_message_is_lost_doubled_or_held_after_it_was_settled(steps):
         else:
             if action == "ack":
                 twins = {place[2] for place in places if unread.pop(place, None) is not None}
-                assert inbox.drop_unread(origin, offsets) == twins
-            inbox.let_go(origin, offsets)
+                assert inbox.settle(origin, offsets) == twins
+            else:
+                inbox.let_go(origin, offsets)
             held -= places
         for source, fields in read:
             held.add(place := (source.topic, source.epoch, fields.offset))

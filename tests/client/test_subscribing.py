@@ -46,6 +46,19 @@ def test_a_batch_that_is_longer_than_frame_messages_is_acknowledged(serve, conne
     assert daemon.counts()["acked"] == count
 
 
+def test_the_acks_of_many_deliveries_stay_within_a_low_frame_bytes(serve, connect):
+    daemon = serve(subscriber={"MaxInFlight": 5000}, Limits={"FrameBytes": "16KiB"})
+    mq, taken = connect(daemon.socket), []
+    for _ in range(10):
+        mq.publish_many("t", ["x"] * 500)
+    subscription = mq.subscribe("t", "s")
+    while len(taken) < 5000:
+        taken += subscription.get_many(5000)
+    subscription.ack_many(taken)
+    assert subscription.flush() is True
+    assert daemon.counts()["acked"] == 5000
+
+
 def test_a_batch_with_a_stranger_in_it_is_not_acknowledged(serve, connect):
     daemon = serve(subscriber={"BatchSize": 1})
     mq = connect(daemon.socket)

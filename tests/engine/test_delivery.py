@@ -153,6 +153,19 @@ def test_a_few_old_messages_do_not_pin_their_neighbours(bench, clock, dedupe, le
     assert b.connect().subscribe().drain() == taken[:left]
 
 
+def test_a_record_of_short_payloads_shrinks_with_what_is_let_go(bench, clock):
+    b = bench({"BatchSize": 1000})
+    b.publish(*(f"{number:08}" for number in range(1000)))
+    worker, whole_bytes = b.connect().subscribe(), b.topic()["bytes"]
+    taken = worker.take()
+    worker.ack([message for number, message in enumerate(taken) if number % 5])
+    clock.tick(2)
+    b.settle()
+    assert b.topic()["bytes"] < 0.3 * whole_bytes
+    b.restart()
+    assert b.connect().subscribe().drain() == taken[::5]
+
+
 def test_a_connection_to_all_topics_takes_from_each_in_turn(bench):
     b = bench({"BatchSize": 1, "MaxInFlight": 100})
     b.admin.ok(command="DECLARE", topic="quiet", subscriber="s")

@@ -49,6 +49,14 @@ def test_a_lowered_limit_holds_for_a_plain_message_too(limits, message, earlier)
     assert payloads(b.connect().subscribe().drain()) == [*earlier, "later"]
 
 
+def test_a_frame_that_is_too_large_anyway_does_not_mark_the_disk_as_full():
+    b = Bench(one_queue(limits=Limits(payload_bytes=200_000)))
+    b.store.set_limits(1_000_000, None)
+    b.publish(*["x" * 100_000] * 8)
+    assert b.admin.ask(topic="t", messages=[{"Payload": "x" * 300_000}])["code"] == "too_large"
+    assert not b.store.usage().full
+
+
 def test_one_frame_settles_whole_deliveries_and_part_of_another_unless_its_epoch_is_old():
     b = Bench(one_queue(subscriber={"BatchSize": 3, "MaxInFlight": 9}))
     epoch = b.publish(*"abcdefghi")["epoch"]
