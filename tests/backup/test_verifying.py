@@ -98,18 +98,31 @@ def test_a_wrong_counter_is_named(sound, key, kind, field, value, finding):
     [
         lambda lines: lines[1:],
         lambda lines: [*lines, lines[0]],
-        lambda lines: [b"\n", *lines[1:]],
         lambda lines: [b"{}\n", *lines[1:]],
         lambda lines: [lines[0][:9] + b"\n", *lines[1:]],
         lambda lines: [lines[0].replace(b'"Payload":"', b'"Payload":"\xff'), *lines[1:]],
     ],
-    ids=["a line less", "a line more", "an empty line", "no key", "a torn line", "no UTF-8"],
+    ids=["a line less", "a line more", "no key", "a torn line", "no UTF-8"],
 )
 def test_a_record_with_a_wrong_line_is_named(sound, harm):
     key = first(sound, TOPIC + keys.RECORDS)
     record = decode_record(sound[key])
     record.stored = b"".join(harm(record.stored.splitlines(keepends=True)))
     assert report(sound | {key: msgpack.encode(record)}).findings[0].startswith("topic 't': record 1 ")
+
+
+@pytest.mark.parametrize(
+    ("lists_keys", "finding"),
+    [(False, "a queue holds message 1, which is gone"), (True, "record 1 does not have the messages")],
+)
+def test_an_emptied_line_is_named(sound, lists_keys, finding):
+    key = first(sound, TOPIC + keys.RECORDS)
+    record = decode_record(sound[key])
+    lines = record.stored.splitlines()
+    if lists_keys:
+        lines, record.naming = list(map(record.line, record.offsets)), record.keys_of(record.offsets)
+    record.stored = b"\n".join([b"", *lines[1:], b""])
+    assert report(sound | {key: msgpack.encode(record)}).findings[0].startswith(f"topic 't': {finding}")
 
 
 def test_a_record_that_nothing_holds_is_named():
