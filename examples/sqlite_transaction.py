@@ -45,6 +45,8 @@ class Shop:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(f"usage: {sys.argv[0]} DATABASE [ITEM...]")
     path, *items = sys.argv[1:]
     with ppmq.connect() as mq:
         shop = Shop(mq, path)

@@ -8,9 +8,11 @@ from typing import Any
 import click
 
 from ppmq.cli.options import config_option, json_option
+from ppmq.config.extras import require_for_listeners
 from ppmq.config.loading import ConfigError, Loaded, load
 from ppmq.config.settings import IN_MEMORY, Binding, Settings, TopicSettings
 from ppmq.daemon.gate import Gate
+from ppmq.storage.opening import database_of
 
 
 @click.command("check")
@@ -31,6 +33,9 @@ def command(config: Path | None, as_json: bool) -> None:
         raise
     try:
         Gate(loaded.settings).close()
+        require_for_listeners(loaded.settings)
+        if loaded.settings.store:
+            database_of(loaded.settings)
     except ConfigError as error:  # the file may be meant for another host or user
         loaded.warnings.append(f"the daemon would not start here: {error}")
     if as_json:

@@ -1,12 +1,12 @@
 """ppmq serve"""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from ppmq.cli.options import config_option
-from ppmq.config.loading import ConfigError, load
+from ppmq.config.extras import require_for_listeners
+from ppmq.config.loading import load
 from ppmq.daemon import logs, server
 
 
@@ -26,6 +26,7 @@ def command(config: Path | None) -> None:
     logs.set_up()
     for warning in loaded.warnings:
         logs.log.warning("%s", warning)
+    require_for_listeners(loaded.settings)
     fronts = [_http()] if loaded.settings.http else []
     if loaded.settings.mqtt or loaded.settings.http:
         from ppmq.daemon import mqtt_listeners
@@ -35,19 +36,12 @@ def command(config: Path | None) -> None:
 
 
 def _http() -> server.Front:
-    _require("the Http listener", "http")
     from ppmq.http.site import listen
 
     return listen
 
 
 def _node() -> type[server.Daemon]:
-    _require("Cluster", "cluster")
     from ppmq.cluster.node import Node
 
     return Node
-
-
-def _require(feature: str, extra: str) -> None:
-    if missing := [name for name in ("aiohttp", "prometheus_client", "wsproto") if not find_spec(name)]:
-        raise ConfigError(f"{feature} needs {' and '.join(missing)}: pip install 'ppmq[{extra}]'")

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shlex
 import subprocess
-import sys
 from importlib.util import find_spec
+
+from ppmq.config.extras import how_to_install
 
 _OLDEST_JAVA = 17
 _GET_JAVA = (
@@ -23,8 +23,7 @@ def missing() -> str | None:
 def _lack_of_extra() -> str | None:
     if find_spec("pyspark") and find_spec("pyarrow"):
         return None
-    install = f"{shlex.quote(sys.executable)} -m pip install '.[spark]'"
-    return f"Pipelines need the extra `spark`: in ppmq's source folder, run `{install}`"
+    return f"Pipelines need the extra `spark`: {how_to_install('spark')}"
 
 
 def _lack_of_java() -> str | None:

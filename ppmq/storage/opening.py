@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ppmq.config.errors import ConfigError
+from ppmq.config.extras import how_to_install
 from ppmq.config.settings import IN_MEMORY, Settings
 from ppmq.storage.interface import Reader, Store
 
@@ -82,6 +83,6 @@ def database_of(settings: Settings) -> "Database":
     try:
         back_end = import_module(f"ppmq.storage.{url.kind}")
     except ImportError as error:
-        raise ConfigError(f"Store: {error}; pip install 'ppmq[{url.kind}]'") from None
+        raise ConfigError(f"Store: {error}; {how_to_install(url.kind)}") from None
     database: Database = back_end.Database(url)
     return database

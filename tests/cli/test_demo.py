@@ -76,7 +76,7 @@ def test_without_the_extra_it_says_how_to_get_the_second_half(folder, env, tmp_p
     done = demo({**env, "PPMQ_NO_SPARK": "", "PYTHONPATH": str(tmp_path)}, folder)
     assert done.returncode == 0, done.stderr
     assert "No file was missed" in done.stdout
-    assert "pip install '.[spark]'" in done.stdout
+    assert "pip install -e '.[spark]'" in done.stdout
 
 
 @pytest.mark.timeout(300)

@@ -1,4 +1,5 @@
 import resource
+import shlex
 import socket
 import subprocess
 import sys
@@ -90,9 +91,12 @@ def test_without_the_extra_the_error_names_it():
     daemon.write_config()
     program = "import sys; sys.modules['aiohttp'] = None; from ppmq.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", program, "serve"], env=daemon.env, capture_output=True)
+    checked = subprocess.run([sys.executable, "-c", program, "check"], env=daemon.env, capture_output=True)
     daemon.close()
-    assert result.returncode == 2
-    assert result.stderr == b"ppmq: the Http listener needs aiohttp: pip install 'ppmq[http]'\n"
+    install = f"in ppmq's source folder, run `{shlex.quote(sys.executable)} -m pip install -e '.[http]'`"
+    cause = f"the Http listener needs aiohttp: {install}\n"
+    assert (result.returncode, result.stderr.decode()) == (2, f"ppmq: {cause}")
+    assert (checked.returncode, checked.stderr.decode().endswith(cause)) == (0, True)
 
 
 def test_a_reload_admits_a_new_origin(site):

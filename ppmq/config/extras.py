@@ -1,0 +1,25 @@
+"""The optional parts that a config may need, and how to get one."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from ppmq.config.errors import ConfigError
+from ppmq.config.settings import Settings
+
+
+def how_to_install(extra: str) -> str:
+    """By its path, as the name is not ours on PyPI. A checkout that runs in place must go on doing so."""
+    in_place = "-e " if (Path(__file__).parents[2] / "pyproject.toml").exists() else ""
+    return (
+        f"in ppmq's source folder, run `{shlex.quote(sys.executable)} -m pip install {in_place}'.[{extra}]'`"
+    )
+
+
+def require_for_listeners(settings: Settings) -> None:
+    if not (settings.http or settings.cluster):
+        return
+    if missing := [name for name in ("aiohttp", "prometheus_client", "wsproto") if not find_spec(name)]:
+        feature, extra = ("Cluster", "cluster") if settings.cluster else ("the Http listener", "http")
+        raise ConfigError(f"{feature} needs {' and '.join(missing)}: {how_to_install(extra)}")
