@@ -51,9 +51,15 @@ need_java() {
     alone system_packages "Spark needs Java 17 or later" "$package" && has_java
 }
 
-# plyvel has wheels up to Python 3.12, so those come first.
+# plyvel has wheels up to Python 3.12, so those come first. A distribution's is built to be faster than pyenv's.
 find_python() {
     local python
+    for python in /usr/bin/python3.1{2,1}; do
+        if "$python" -c 'import ensurepip' 2>/dev/null; then
+            echo "$python"
+            return
+        fi
+    done
     for python in python3.12 python3.11 /usr/bin/python3.1{2,1} python3 python3.1{3,4,5}; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             echo "$python"
