@@ -141,7 +141,6 @@ class LevelStore:
                 self.reopen()
             self._measure()
             pending = self._compact_if_worthwhile(idle)
-            self._room.lent = self._compaction is not None
             self._room.full()  # lays the ballast again
             return pending or self._pinned
         except _FAULTS as fault:
@@ -204,7 +203,6 @@ class LevelStore:
 
     def _is_compacting(self) -> bool:
         if self._compaction and not self._compaction.is_alive():
-            self._room.lent = False
             self.write({})  # only a write shows whether the pass failed; the reopening then counts it undone
             self._compaction = None
             self._measure()

@@ -18,7 +18,6 @@ class Room:
 
     def __init__(self, folder: Folder, max_bytes: int | None, min_free_bytes: int | None) -> None:
         self.store_bytes = 0
-        self.lent = False  # the ballast's room, to a compaction
         self._folder = folder
         disk = os.fstatvfs(folder.fd)
         self._default_min_free_bytes = min(DEFAULT_MIN_FREE_BYTES, disk.f_blocks * disk.f_frsize // 4)
@@ -64,8 +63,7 @@ class Room:
         self._ceiling_bytes = needed_bytes + min(MIB, spare_bytes // 4)  # as kept_bytes grows too
         if self.max_bytes is not None:
             self._ceiling_bytes = min(self._ceiling_bytes, self.max_bytes)
-        if not self.lent:
-            self._resize_ballast(_working_bytes(self._ceiling_bytes))
+        self._resize_ballast(_working_bytes(self._ceiling_bytes))  # as much again stays free for a compaction
         self._trusted_until_s = monotonic() + _TRUSTED_S
         return None
 
@@ -76,8 +74,7 @@ class Room:
             self._resize_ballast(max(0, self._ballast_bytes - lacking_bytes))
 
     def lend(self) -> None:
-        """Make room for a compaction, until `lent` is cleared."""
-        self.lent = True
+        """Make room for a compaction, out of the ballast if need be."""
         self._trusted_until_s = 0.0
         self.make(_working_bytes(self.store_bytes))
 

@@ -6,11 +6,13 @@ import re
 import shutil
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from ppmq.storage.interface import StoreFailed
 from ppmq.storage.journal import SIZE_BYTES
+from ppmq.storage.leveldb import LevelStore
 from tests.rig import PPMQ, eventually, payloads
 
 MIB = 1 << 20
@@ -121,6 +123,22 @@ def test_subscribers_drain_when_another_program_takes_the_last_byte(disk, serve)
         (disk / "filler").unlink()
     assert publisher.publish("resumed")["ok"]
     assert payloads(daemon.restart().connect().subscribe().drain()) == ["resumed"]
+
+
+def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_again(disk):
+    with closing(LevelStore(disk / "data")) as store:
+        store.write({b"kept": bytes(MIB)})
+        with pytest.raises(StoreFailed):
+            for _ in range(20):  # another program takes every byte that the ballast gives up
+                fill_to_the_last_byte(disk / "filler")
+                store.write({b"kept": bytes(MIB // 4)})
+        (disk / "filler").unlink()
+        store.reopen()
+        assert store.shortage(MIB) is None
+
+        fill_to_the_last_byte(disk / "filler")
+        store.write({b"kept": None, b"acks": bytes(MIB // 4)})
+        assert store.get(b"kept") is None
 
 
 def test_a_daemon_starts_on_a_disk_that_was_filled_while_it_was_stopped(disk, serve):
