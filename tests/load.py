@@ -1,6 +1,7 @@
 """Publishers and a worker that keep a real daemon busy until it goes, and the account of what they saw."""
 
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -47,6 +48,10 @@ class Load:
         assert names == [f"{frame}-{index}" for frame in frames for index in range(_FRAME_MESSAGES)]
         assert self._daemon.counts()["acked"] == len(names)
 
+    def settle(self, worker, offsets):
+        """Whether they must never come again."""
+        return worker.ask(acks=offsets, **worker.queue)["ok"]
+
     def _message(self, name):
         """Each kind of reference has its turn."""
         kinds = [{}, {"Priority": 1}, {"Expires": "2200-01-01T00:00:00Z"}, {"Delay": "1ms"}, {}]
@@ -63,11 +68,19 @@ class Load:
                     time.sleep(0.01)
 
     def _consume(self, worker):
+        """Frames are noted as they came: after a failed write, a resent one may precede an ack's confirm."""
+        unacked = deque()
         with suppress(OSError, ValueError):
-            while frame := worker.next_frame():
-                self._note(frame["messages"])
-                offsets = [message["Offset"] for message in frame["messages"]]
-                if worker.ask(acks=offsets, **worker.queue)["ok"]:
+            while unacked or (frame := worker.next_frame()):
+                if not unacked:
+                    self._note(frame["messages"])
+                    unacked.append(frame)
+                offsets = [message["Offset"] for message in unacked.popleft()["messages"]]
+                is_settled = self.settle(worker, offsets)
+                while worker.pushed:
+                    unacked.append(worker.next_frame())
+                    self._note(unacked[-1]["messages"])
+                if is_settled:
                     self._acked.update(offsets)
 
     def _note(self, messages):

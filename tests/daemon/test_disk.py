@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -128,10 +128,11 @@ def test_subscribers_drain_when_another_program_takes_the_last_byte(disk, serve)
 def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_again(disk):
     with closing(LevelStore(disk / "data")) as store:
         store.write({b"kept": bytes(MIB)})
-        with pytest.raises(StoreFailed):
+        with suppress(StoreFailed):
             for _ in range(20):  # another program takes every byte that the ballast gives up
                 fill_to_the_last_byte(disk / "filler")
                 store.write({b"kept": bytes(MIB // 4)})
+            pytest.fail("no write failed")
         (disk / "filler").unlink()
         store.reopen()
         assert store.shortage(MIB) is None
