@@ -56,6 +56,8 @@ def during(mq: ppmq.Client, config: Path, *words: str) -> list[float]:
         times = confirms_ms(mq, lambda: verb.poll() is None)
     if verb.returncode:
         sys.exit(f"ppmq {words[0]} failed")
+    while mq.stats()["connections"] > alone:  # or the next verb would seem never to connect
+        time.sleep(0.002)
     return times
 
 
