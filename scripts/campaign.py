@@ -77,17 +77,6 @@ def power_cuts(count=20):
             conclude(daemon, load, f"{count} power cuts")
 
 
-class LoadOnFailingStore(Load):
-    """A failed write takes back what was in flight, so a confirmed ack may have settled nothing."""
-
-    acked = 0
-
-    def settle(self, worker, offsets):
-        reply, before = worker.ask(acks=offsets, command="STATS", **worker.queue), self.acked
-        self.acked = reply["topics"]["t"]["subscribers"]["s"]["acked"] if reply["ok"] else None
-        return before is not None and self.acked == before + len(offsets)
-
-
 def full_disk(count=10):
     """Another program takes every free byte, and gives it back."""
     with (
@@ -95,7 +84,7 @@ def full_disk(count=10):
         mounted(image, folder),
         closing(Daemon(DataPath=str(folder / "data"), **CONFIG)) as daemon,
     ):
-        load = LoadOnFailingStore(daemon.start(), padding=2000)
+        load = Load(daemon.start(), padding=2000)
         with load.running():
             for _ in range(count):
                 load.await_confirms(3000)

@@ -48,10 +48,6 @@ class Load:
         assert names == [f"{frame}-{index}" for frame in frames for index in range(_FRAME_MESSAGES)]
         assert self._daemon.counts()["acked"] == len(names)
 
-    def settle(self, worker, offsets):
-        """Whether they must never come again."""
-        return worker.ask(acks=offsets, **worker.queue)["ok"]
-
     def _message(self, name):
         """Each kind of reference has its turn."""
         kinds = [{}, {"Priority": 1}, {"Expires": "2200-01-01T00:00:00Z"}, {"Delay": "1ms"}, {}]
@@ -68,20 +64,31 @@ class Load:
                     time.sleep(0.01)
 
     def _consume(self, worker):
-        """Frames are noted as they came: after a failed write, a resent one may precede an ack's confirm."""
-        unacked = deque()
+        """A failure of the store takes back what is in flight. Nothing else excuses a second delivery."""
+        unacked, sent = deque(), {}  # by offset, how many failures there had surely been before it was sent
+        failures = self._failures()
+
+        def receive():
+            if frame := worker.next_frame():
+                self._note(frame["messages"])
+                offsets = [message["Offset"] for message in frame["messages"]]
+                assert all(sent[offset] < self._failures() for offset in offsets if offset in sent)
+                sent.update(dict.fromkeys(offsets, failures))
+                unacked.append((offsets, failures))
+            return frame
+
         with suppress(OSError, ValueError):
-            while unacked or (frame := worker.next_frame()):
-                if not unacked:
-                    self._note(frame["messages"])
-                    unacked.append(frame)
-                offsets = [message["Offset"] for message in unacked.popleft()["messages"]]
-                is_settled = self.settle(worker, offsets)
-                while worker.pushed:
-                    unacked.append(worker.next_frame())
-                    self._note(unacked[-1]["messages"])
-                if is_settled:
+            while unacked or receive():
+                (offsets, before_delivery), before_ack = unacked.popleft(), self._failures()
+                is_confirmed = worker.ask(acks=offsets, **worker.queue)["ok"]
+                while worker.pushed:  # these came ahead of the confirm
+                    receive()
+                failures = before_ack
+                if is_confirmed and self._failures() == before_delivery:
                     self._acked.update(offsets)
+
+    def _failures(self):
+        return self._daemon.log().count("reopening the store")
 
     def _note(self, messages):
         for message in messages:

@@ -63,7 +63,8 @@ class Room:
         self._ceiling_bytes = needed_bytes + min(MIB, spare_bytes // 4)  # as kept_bytes grows too
         if self.max_bytes is not None:
             self._ceiling_bytes = min(self._ceiling_bytes, self.max_bytes)
-        self._resize_ballast(_working_bytes(self._ceiling_bytes))  # as much again stays free for a compaction
+        if wanted_bytes >= 0:  # not an overdraft, so as much again stays free for a compaction
+            self._resize_ballast(_working_bytes(self._ceiling_bytes))
         self._trusted_until_s = monotonic() + _TRUSTED_S
         return None
 

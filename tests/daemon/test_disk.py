@@ -142,6 +142,17 @@ def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_aga
         assert store.get(b"kept") is None
 
 
+def test_an_overdraft_does_not_take_back_the_room_that_the_ballast_gave(disk):
+    with closing(LevelStore(disk / "data", min_free_bytes=0)) as store:
+        store.write({b"kept": bytes(MIB)})
+        assert store.shortage(0) is None
+        fill_to_the_last_byte(disk / "filler")
+        store.reopen()
+        free_bytes = shutil.disk_usage(disk).free
+        assert store.shortage(-MIB // 2) is None
+        assert shutil.disk_usage(disk).free == free_bytes
+
+
 def test_a_daemon_starts_on_a_disk_that_was_filled_while_it_was_stopped(disk, serve):
     daemon = serve(DataPath=str(disk / "data"))
     confirmed = publish_all(daemon.connect(), 250)
