@@ -34,11 +34,11 @@ import ppmq.spark
 from ppmq.config.loading import load
 from ppmq.config.settings import Settings
 from ppmq.spark.checkpoint import Checkpoint
+from ppmq.spark.launch import running_spark
 from ppmq.spark.link import Link
-from ppmq.spark.pipeline import Pipeline
-from ppmq.spark.progress import Progress
-from ppmq.spark.runner import follow
-from ppmq.spark.session import open_session
+from ppmq.spark.pipelines.pipeline import Pipeline
+from ppmq.spark.pipelines.progress import Progress
+from ppmq.spark.pipelines.runner import follow
 
 GOAL = 0.7
 SCHEMA = "n BIGINT, ip STRING, path STRING, status INT, bytes INT"
@@ -143,7 +143,7 @@ def main(messages: int, rounds: int) -> None:
             empty_bytes = private_bytes(pid)
             mq.publish_many("t", rows(range(messages)))
         medians, work = {}, folder / "work"
-        with open_session(None, folder / "spark.log") as spark, watching_memory(pid) as samples:
+        with running_spark(None, folder / "spark.log") as spark, watching_memory(pid) as samples:
             ppmq.spark.register(spark)
             topic = spark.read.format("ppmq").options(socket=settings.server_socket, topic="t").load()
             topic.write.json(str(folder / "messages"))

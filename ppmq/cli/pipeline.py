@@ -37,7 +37,7 @@ def command() -> None:
 def check(names: tuple[str, ...], config: Path | None, as_json: bool) -> None:
     """Find a wrong column or bad SQL, and show each pipeline's columns. It needs no daemon."""
     settings, pipelines = _choose(config, names)
-    from ppmq.spark import runner
+    from ppmq.spark.pipelines import runner
 
     columns = runner.check(settings, pipelines)
     if as_json:
@@ -63,7 +63,7 @@ def run(
 ) -> None:
     """Run the named pipelines, or all of them, until stopped."""
     settings, pipelines = _choose(click.get_current_context().params["config"], names)
-    from ppmq.spark import runner
+    from ppmq.spark.pipelines import runner
 
     runner.run(settings, pipelines, endpoint, once=once, master=master, skip_lost=skip_lost)
 

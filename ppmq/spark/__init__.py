@@ -15,8 +15,8 @@ __all__ = ["publisher", "register"]
 
 def register(spark: "SparkSession") -> None:
     """Make the format `ppmq` known to this session, and send this package to its executors."""
-    from ppmq.spark.format import TopicFormat
-    from ppmq.spark.shipping import install
+    from ppmq.spark.connector.format import TopicFormat
+    from ppmq.spark.packaging import install
 
     install(spark, TopicFormat)
 
@@ -26,6 +26,6 @@ def publisher(topic: str, checkpoint: str, **options: str) -> Callable[["DataFra
 
     `checkpoint` is the query's checkpointLocation, and `options` are those of the format. Use one in a query.
     """
-    from ppmq.spark.format import publish_batch
+    from ppmq.spark.connector.format import publish_batch
 
     return partial(publish_batch, topic, checkpoint, options)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-_HEADER_LINES = 2  # of a file in offsets/: the format's version, then the batch's time and settings
+# A file in offsets/ begins with the format's version, and a line with the batch's time and settings.
+_HEADER_LINES = 2
 _FILE_SCHEME = re.compile(r"file:(//[^/]*)?")
 
 
@@ -20,15 +21,15 @@ class Checkpoint:
         return str(json.loads((self.folder / "metadata").read_bytes())["id"])
 
     def last_batch(self, log: str) -> int | None:
-        """The newest entry of `offsets` (planned batches) or `commits` (finished ones)."""
+        """Return the newest entry of `offsets` (planned batches) or `commits` (finished ones)."""
         return max((int(path.name) for path in self.folder.glob(f"{log}/[0-9]*")), default=None)
 
     def source_ends(self, batch: int) -> list[str]:
-        """Where the batch ends in each of its sources."""
+        """Return where the batch ends in each of its sources."""
         return (self.folder / "offsets" / str(batch)).read_text().splitlines()[_HEADER_LINES:]
 
     def digest(self, batch: int) -> str:
-        """Tells a replay of a batch from other rows under the same number."""
+        """Return a hash that tells a replay of a batch from other rows under the same number."""
         return hashlib.sha256("\n".join(self.source_ends(batch)).encode()).hexdigest()[:32]
 
     def sync(self) -> None:
@@ -52,15 +53,15 @@ class Checkpoint:
 
 
 def local_location(folder: Path) -> str:
-    """Spark looks for a bare path on Hadoop's default file system, which may be HDFS."""
+    """Name a folder as local, since Spark looks for a bare path on Hadoop's default file system."""
     return f"file:{folder.absolute()}"
 
 
 def local_checkpoint(location: str | None) -> Checkpoint | None:
-    """The checkpoint that a `checkpointLocation` names, unless it names another file system, such as HDFS."""
+    """Return the checkpoint that a `checkpointLocation` names, or None if it is not on a local disk."""
     if location is None:
         return None
-    if scheme := _FILE_SCHEME.match(location):  # not a URL: Hadoop takes %, ? and # as they are
+    if scheme := _FILE_SCHEME.match(location):  # Hadoop takes %, ? and # literally, so this is no URL.
         return Checkpoint(Path(location[scheme.end() :]))
     return None if urlsplit(location).scheme else Checkpoint(Path(location))
 
@@ -78,7 +79,7 @@ def sync_tree(root: Path, since_ns: int = 0) -> None:
     for folder, _, files in os.walk(root):
         for name in (*files, "."):
             path = os.path.join(folder, name)
-            with suppress(FileNotFoundError):  # Spark prunes old entries meanwhile
+            with suppress(FileNotFoundError):  # Spark prunes old entries meanwhile.
                 if os.stat(path).st_mtime_ns >= since_ns:
                     sync_path(path)
 

@@ -14,7 +14,7 @@ from ppmq.protocol.times import format_instant
 
 
 class Stored(Struct, rename="pascal", gc=False):
-    """A message of a READ page."""
+    """One message, as a reply to READ has it."""
 
     key: str
     payload: str
@@ -69,7 +69,7 @@ def to_source_batch(topic: str, page: list[Stored]) -> pa.RecordBatch:
     return pa.record_batch(source_columns(SOURCE_SCHEMA.names, topic, page))
 
 
-# What a sink takes in each column, by Spark's names for types.
+# A sink takes these types in each column, by Spark's names for them.
 _SINK_TYPES = {
     "value": ("string", "binary"),
     "key": ("string",),
@@ -92,7 +92,7 @@ def check_sink_schema(schema: types.StructType) -> None:
         if name in _SINK_TYPES:
             if kind not in (*_SINK_TYPES[name], "void"):
                 raise Error(f"column `{name}` is {kind}; cast it to {_SINK_TYPES[name][0]}")
-        elif name not in SOURCE_SCHEMA.names:  # those are passed over, so that a topic can be copied
+        elif name not in SOURCE_SCHEMA.names:  # Those are ignored, so that a topic can be copied.
             raise Error(
                 f"a message has no place for column {quoted(name)}; it takes {', '.join(_SINK_TYPES)}"
             )

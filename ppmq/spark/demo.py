@@ -14,7 +14,7 @@ _DUPLICATES = """
 
 
 def pipeline(folder: Path) -> dict[str, Any]:
-    """The entry of `Pipelines` that archives topic `results` under this folder."""
+    """Return the entry of `Pipelines` that archives topic `results` under this folder."""
     return {
         "Name": "archive",
         "From": "results",
@@ -34,15 +34,15 @@ def report(config: Path, folder: Path) -> None:
 
     from ppmq.client.endpoint import find_endpoint
     from ppmq.config.loading import load
-    from ppmq.spark.runner import run
-    from ppmq.spark.session import open_session
+    from ppmq.spark.launch import running_spark
+    from ppmq.spark.pipelines.runner import run
 
     settings = load(config).settings
     run(settings, settings.pipelines, find_endpoint(settings.server_socket), once=True)
     if not any(_table(folder).iterdir()):
         print("The scan found no files.")
         return
-    with open_session(None, folder / "spark.log") as spark:
+    with running_spark(None, folder / "spark.log") as spark:
         # Delivery is at least once, so a file may have been scanned twice.
         scan = spark.read.parquet(str(_table(folder))).dropDuplicates(["path"])
         types = spark.sql(_BY_TYPE, scan=scan).take(_SHOWN_ROWS)

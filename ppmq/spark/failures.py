@@ -11,12 +11,13 @@ from ppmq.protocol.errors import Error
 
 # py4j lets a refused connection to its JVM through as it is. One to the daemon is an Error of ours.
 SPARK_ERRORS = (PySparkException, Py4JError, ConnectionRefusedError)
-MISFIT_START, MISFIT_END = "<misfit>", "</misfit>"
+MALFORMED_START, MALFORMED_END = "<malformed>", "</malformed>"
 
-_MISFIT = re.compile(rf"{MISFIT_START}(\d+): (.*?){MISFIT_END}")
-_OURS = re.compile(r"^ppmq\.[\w.]+: (.+)$", re.MULTILINE)  # the end of a traceback from a Python worker
+_MALFORMED = re.compile(rf"{MALFORMED_START}(\d+): (.*?){MALFORMED_END}")
+# This finds an error of ours at the end of a traceback from a Python worker.
+_OURS = re.compile(r"^ppmq\.[\w.]+: (.+)$", re.MULTILINE)
 _LACKING = re.compile(r"No module named '(pyarrow|msgspec)")
-_CLASSIFIED = re.compile(r"\[([A-Z][A-Z_0-9.]+)\] (?=(.+))")  # they nest, also within a line
+_CLASSIFIED = re.compile(r"\[([A-Z][A-Z_0-9.]+)\] (?=(.+))")  # Error classes nest, also within a line.
 _WRAPPERS = (
     "STREAM_FAILED",
     "FOREACH_BATCH_USER_FUNCTION_ERROR",
@@ -36,7 +37,7 @@ _ADVICE = {
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
+def attributed_to(key: str) -> Iterator[None]:
     """Report a Spark error as a fault of this setting."""
     try:
         yield
@@ -48,9 +49,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, ConnectionRefusedError):
         return "Spark's Java process has ended; it may have been killed for want of memory"
     text = str(error)
-    if misfit := _MISFIT.search(text):
+    if malformed := _MALFORMED.search(text):
         return (
-            f"the message at offset {misfit[1]} does not fit: {misfit[2]}. "
+            f"the message at offset {malformed[1]} does not fit: {malformed[2]}. "
             "Correct the Schema, or set Rejects to a topic or to `drop`, and run it again"
         )
     if ours := _OURS.findall(text):
@@ -72,4 +73,4 @@ def explain(error: BaseException) -> str:
 
 def _tidied(sentence: str) -> str:
     sentence = re.sub(r" ?SQLSTATE: \w+", "", sentence).rstrip("; ")[:_LONGEST]
-    return sentence if sentence.isprintable() else ascii(sentence)  # it may quote a payload
+    return sentence if sentence.isprintable() else ascii(sentence)  # It may quote a payload.

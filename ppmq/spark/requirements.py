@@ -1,4 +1,4 @@
-"""What Spark needs on this host, and how to get it."""
+"""Finds what Spark lacks on this host, and says how to get it."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def _lack_of_extra() -> str | None:
 
 def _lack_of_java() -> str | None:
     need = f"Spark needs Java {_OLDEST_JAVA} or later"
-    home = os.environ.get("JAVA_HOME")  # Spark prefers it to the PATH
+    home = os.environ.get("JAVA_HOME")  # Spark prefers it to the PATH.
     java = os.path.join(home, "bin", "java") if home else "java"
     try:
         banner = subprocess.run([java, "-version"], capture_output=True, text=True, check=False).stderr

@@ -17,10 +17,10 @@ def pytest_pycollect_makemodule():
 
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
-    from ppmq.spark.session import open_session
+    from ppmq.spark.launch import running_spark
 
     log = tmp_path_factory.mktemp("spark") / "log"
-    with open_session("local[2]", log) as session:
+    with running_spark("local[2]", log) as session:
         session.conf.set("spark.sql.shuffle.partitions", 2)
         yield session
 
@@ -33,9 +33,9 @@ def session(spark):
 
 @pytest.fixture
 def runner(spark, monkeypatch):
-    from ppmq.spark import runner
+    from ppmq.spark.pipelines import runner
 
-    monkeypatch.setattr(runner, "open_session", lambda *_: nullcontext(spark))
+    monkeypatch.setattr(runner, "running_spark", lambda *_: nullcontext(spark))
     return runner
 
 

@@ -9,7 +9,7 @@ import ppmq
 from ppmq.cli.pipeline import command
 from ppmq.config.errors import ConfigError
 from ppmq.spark.columns import check_sink_schema
-from ppmq.spark.options import Options
+from ppmq.spark.connector.options import Options
 
 GOOD = {"Name": "p", "From": "in", "Schema": "ip STRING, n INT", "To": {"Topic": "out"}}
 COUNT = "SELECT ip, count(*) AS hits FROM messages GROUP BY ip"
@@ -90,7 +90,7 @@ def test_without_java_it_names_the_remedy(verb, monkeypatch, tmp_path):
 )
 def test_a_wrong_option_of_the_format_is_named(option, complaint):
     with pytest.raises(ppmq.Error, match=complaint):
-        Options({"topic": "t", **option}).reading(link=None)
+        Options({"topic": "t", **option}).read_spec(link=None)
 
 
 @pytest.mark.parametrize(

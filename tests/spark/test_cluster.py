@@ -68,7 +68,7 @@ def test_killing_an_executor_the_daemon_and_the_driver_loses_and_doubles_nothing
         os.kill(victim, signal.SIGKILL)
 
     def publish_until_half_written(number):
-        put(daemon, *({"n": n} for n in range(number * ROUND, (number + 1) * ROUND)), f"misfit {number}")
+        put(daemon, *({"n": n} for n in range(number * ROUND, (number + 1) * ROUND)), f"malformed {number}")
         wait(lambda: daemon.ask(command="STATS")["transactions"]["open"])
 
     cluster.wait()
@@ -87,7 +87,7 @@ def test_killing_an_executor_the_daemon_and_the_driver_loses_and_doubles_nothing
     run_once(daemon)
     assert sorted(row["n"] for row in rows(daemon)) == list(range(3 * ROUND))
     assert column(tmp_path / "table", "n") == list(range(3 * ROUND))
-    assert payloads(drain(daemon, "bad")) == ["misfit 0", "misfit 1", "misfit 2"]
+    assert payloads(drain(daemon, "bad")) == ["malformed 0", "malformed 1", "malformed 2"]
     assert daemon.ask(command="STATS")["transactions"]["open"] == 0
     assert PASSWORD.encode() not in b"".join(
         path.read_bytes() for path in (daemon.folder / "data/ppmq-pipelines").rglob("*") if path.is_file()

@@ -8,7 +8,7 @@ import pytest
 from pyspark.errors import PySparkException
 from pyspark.sql import functions as F
 
-from ppmq.spark.writer import Numbering, number_batch
+from ppmq.spark.connector.writer import ProducerSequence, batch_sequence
 from tests.rig import payloads
 from tests.spark.rig import cursor, drain, put, rows
 
@@ -82,10 +82,11 @@ def test_a_stream_takes_what_is_available_in_bounded_batches_and_goes_on_from_th
 
 def test_a_batch_has_a_digest_only_if_its_checkpoint_is_on_this_host(tmp_path):
     folder = tmp_path / "c #1?%41"
-    assert number_batch("q", 0, str(folder)) == Numbering("spark-q", 1)  # a bare path may be one of HDFS
+    # A bare path may be one of HDFS.
+    assert batch_sequence("q", 0, str(folder)) == ProducerSequence("spark-q", 1)
     (folder / "offsets").mkdir(parents=True)
     (folder / "offsets/0").write_text("v1\n{}\n4")
-    [digest] = {number_batch("q", 0, f"{scheme}{folder}").digest for scheme in ("", "file:", "file://")}
+    [digest] = {batch_sequence("q", 0, f"{scheme}{folder}").digest for scheme in ("", "file:", "file://")}
     assert digest
 
 

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrameWriter
 
 import ppmq
 from ppmq.spark.checkpoint import Checkpoint
-from ppmq.spark.parquet import ParquetSink
+from ppmq.spark.sinks.parquet import ParquetSink
 from tests.spark.rig import column
 
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import ppmq
-from ppmq.spark.pipeline import Pipeline
+from ppmq.spark.pipelines.pipeline import Pipeline
 from tests.rig import eventually, payloads
 from tests.spark.rig import SPARK_PATIENCE_S, column, cursor, drain, put, rows
 
@@ -40,7 +40,7 @@ def forget_the_last_commit(daemon):
     max((checkpoint(daemon) / "commits").glob("[0-9]*"), key=lambda path: int(path.name)).unlink()
 
 
-def test_columns_fill_the_fields_of_messages_and_misfits_are_rejected_with_their_reason(
+def test_columns_fill_the_fields_of_messages_and_malformed_rows_are_rejected_with_their_reason(
     serve_pipeline, run_once
 ):
     to = {"Topic": "out", "Key": "ip", "Expires": "until", "RouteKey": "ip", "Priority": "p", "Retain": True}
@@ -52,8 +52,8 @@ def test_columns_fill_the_fields_of_messages_and_misfits_are_rejected_with_their
         Rejects="bad",
     )
     put(daemon, {"ip": "a", "p": 1, "until": "2100-01-02T03:04:05Z"}, {"ip": "skip"}, {"ip": "b"})
-    misfit = {"Payload": '{"ip":"skip","p":"x"}', "Key": "k", "RouteKey": "r", "Tags": {"host": "h"}}
-    daemon.connect().publish(misfit, {"Payload": "/w==", "Encoding": "base64"}, topic="in")
+    malformed = {"Payload": '{"ip":"skip","p":"x"}', "Key": "k", "RouteKey": "r", "Tags": {"host": "h"}}
+    daemon.connect().publish(malformed, {"Payload": "/w==", "Encoding": "base64"}, topic="in")
 
     assert run_once(daemon) == ["p: 5 read, 2 written, 2 rejected"]
     b, a = drain(daemon)
@@ -62,13 +62,13 @@ def test_columns_fill_the_fields_of_messages_and_misfits_are_rejected_with_their
     assert json.loads(b["Payload"]) == {"ip": "b", "p": None, "until": None}
     assert daemon.ask(command="STATS")["topics"]["out"]["retained"] == 2
     text, binary = drain(daemon, "bad")
-    assert (text["Payload"], text["GivenKey"], text["RouteKey"]) == (misfit["Payload"], "k", "r")
+    assert (text["Payload"], text["GivenKey"], text["RouteKey"]) == (malformed["Payload"], "k", "r")
     assert text["Tags"] == {"host": "h", "origin": "in:4", "reason": "p is not of type INT"}
     assert (binary["Payload"], binary["Encoding"]) == ("/w==", "base64")
     assert cursor(daemon)["lag"] == 0
 
 
-def test_a_misfit_stops_a_pipeline_without_rejects_and_dropping_gets_it_going(serve_pipeline, run_once):
+def test_a_malformed_row_stops_a_pipeline_without_rejects_until_it_is_dropped(serve_pipeline, run_once):
     daemon = serve_pipeline(Schema="n INT", Sql="SELECT n FROM messages WHERE n > 0")
     put(daemon, {"n": 1}, {"n": "many"}, {"n": 3})
     with pytest.raises(ppmq.Error, match="pipeline 'p': the message at offset 2 does not fit: n is not"):
@@ -95,13 +95,13 @@ def test_a_final_window_comes_once_when_it_closes_and_late_rows_are_counted(serv
 def test_a_replayed_batch_is_neither_published_nor_counted_twice(serve_pipeline, run_once):
     daemon = serve_pipeline(Schema="n INT", Sql="SELECT sum(n) AS total FROM messages", Rejects="bad")
     daemon.ask(command="DECLARE", topic="in", cursor="holds the log, as the pipeline's would")
-    put(daemon, {"n": 1}, {"n": 2}, "misfit")
+    put(daemon, {"n": 1}, {"n": 2}, "malformed")
     run_once(daemon)
     forget_the_last_commit(daemon)
     put(daemon, {"n": 4})
     run_once(daemon)
     assert rows(daemon) == [{"total": 3}, {"total": 7}]
-    assert payloads(drain(daemon, "bad")) == ["misfit"]
+    assert payloads(drain(daemon, "bad")) == ["malformed"]
 
 
 def test_rejects_that_a_kill_left_of_several_batches_fit_into_a_small_topic(

@@ -6,8 +6,8 @@ from decimal import Decimal
 from pyspark.sql.types import DataType, StringType, StructField
 
 from ppmq.spark.columns import Stored
-from ppmq.spark.payloads import PROBLEM, Splitter
-from ppmq.spark.schema import REASON, convert, typed_column
+from ppmq.spark.parsing.payloads import PROBLEM, Splitter
+from ppmq.spark.parsing.schema import REASON, convert, typed_column
 
 MOMENT = datetime(2026, 3, 3, 6, 25, 2, tzinfo=UTC)
 

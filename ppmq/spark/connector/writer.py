@@ -15,10 +15,11 @@ from ppmq.spark.checkpoint import local_checkpoint, sync_location
 from ppmq.spark.columns import to_messages
 from ppmq.spark.link import Link
 
-QUERY_ID = "sql.streaming.queryId"  # a local property of a stream's thread and tasks
+QUERY_ID = "sql.streaming.queryId"  # This is a local property of a stream's thread and tasks.
 _PART_CHARACTERS = 512 << 10
-_MESSAGE_CHARACTERS = 100  # allowed for a message's other fields
-_TIMEOUT = "1h"  # only after this does a job's open transaction show as parked; it can still be committed
+_MESSAGE_CHARACTERS = 100  # This much is allowed for a message's other fields.
+# Only after this long does a job's open transaction show as parked. It can still be committed then.
+_TIMEOUT = "1h"
 
 
 @dataclass
@@ -32,7 +33,7 @@ Results = list[WriterCommitMessage | None]
 
 
 @dataclass(frozen=True)
-class Numbering:
+class ProducerSequence:
     """Makes a commit count once, however often it is made. The fields are those of COMMIT."""
 
     producer: str
@@ -40,11 +41,11 @@ class Numbering:
     digest: str | None = None
 
 
-def number_batch(query: str, batch: int, checkpoint_location: str | None) -> Numbering:
+def batch_sequence(query: str, batch: int, checkpoint_location: str | None) -> ProducerSequence:
     checkpoint = local_checkpoint(checkpoint_location)
     # A bare path that is not on this host is on Hadoop's default file system.
     digest = checkpoint.digest(batch) if checkpoint and checkpoint.folder.is_dir() else None
-    return Numbering(_producer(query), batch + 1, digest)
+    return ProducerSequence(_producer(query), batch + 1, digest)
 
 
 class _TopicWriter:
@@ -57,7 +58,7 @@ class _TopicWriter:
     def _prepare(
         self, batches: Iterator[pa.RecordBatch], transaction: str, producer: str | None
     ) -> list[str]:
-        task = uuid.uuid4().hex[:16]  # a retried or speculative task must not replace another's parts
+        task = uuid.uuid4().hex[:16]  # A retried or speculative task must not replace another's parts.
         parts: list[str] = []
         with self._link:
             for messages in _in_parts(batches):
@@ -73,16 +74,16 @@ class _TopicWriter:
                 )
         return parts
 
-    def _commit(self, transaction: str, results: list[Prepared], numbering: Numbering | None) -> None:
+    def _commit(self, transaction: str, results: list[Prepared], sequence: ProducerSequence | None) -> None:
         parts = [part for result in results for part in result.parts]
-        if not parts and not numbering:
+        if not parts and not sequence:
             return
         try:
             with self._link:
-                numbers = vars(numbering) if numbering else {}
+                numbers = vars(sequence) if sequence else {}
                 self._link.ask("COMMIT", transaction=transaction, parts=parts, **numbers)
         except Refused as refusal:
-            if refusal.code != Code.CONFLICT or not numbering:
+            if refusal.code != Code.CONFLICT or not sequence:
                 raise
             cause = (
                 "this batch contradicts an earlier one, as when a checkpoint is damaged, copied or set back"
@@ -97,19 +98,19 @@ class _TopicWriter:
 
 class BatchWriter(_TopicWriter, DataSourceArrowWriter):
     def __init__(
-        self, link: Link, topic: str, checkpoint_location: str | None, numbering: Numbering | None
+        self, link: Link, topic: str, checkpoint_location: str | None, sequence: ProducerSequence | None
     ) -> None:
         super().__init__(link, topic, checkpoint_location)
-        self._numbering = numbering
+        self._sequence = sequence
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> Prepared:
-        producer = self._numbering.producer if self._numbering else None
+        producer = self._sequence.producer if self._sequence else None
         return Prepared(self._attempt, self._prepare(iterator, self._attempt, producer))
 
     def commit(self, messages: Results) -> None:
         if self._location:
             sync_location(self._location)
-        self._commit(self._attempt, _prepared(messages), self._numbering)
+        self._commit(self._attempt, _prepared(messages), self._sequence)
 
     def abort(self, messages: Results) -> None:
         self._roll_back(self._attempt)
@@ -128,10 +129,10 @@ class StreamWriter(_TopicWriter, DataSourceStreamArrowWriter):
         return Prepared(transaction, self._prepare(iterator, transaction, _producer(query)), query)
 
     def commit(self, messages: Results, batchId: int) -> None:
-        sync_location(self._location)  # or a power cut could give this batch's number to other rows
+        sync_location(self._location)  # Otherwise a power cut could give this number to other rows.
         if results := _prepared(messages):
-            numbering = number_batch(results[0].query, batchId, self._location)
-            self._commit(results[0].transaction, results, numbering)
+            sequence = batch_sequence(results[0].query, batchId, self._location)
+            self._commit(results[0].transaction, results, sequence)
 
     def abort(self, messages: Results, batchId: int) -> None:
         if results := _prepared(messages):

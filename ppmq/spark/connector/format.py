@@ -6,10 +6,10 @@ from pyspark.sql.types import StructType
 
 from ppmq.protocol.errors import Error
 from ppmq.spark.columns import SOURCE_SCHEMA, check_sink_schema
+from ppmq.spark.connector.options import Options
+from ppmq.spark.connector.reader import BatchReader, ReadSpec, StreamReader
+from ppmq.spark.connector.writer import QUERY_ID, BatchWriter, StreamWriter, batch_sequence
 from ppmq.spark.link import Link
-from ppmq.spark.options import Options
-from ppmq.spark.reader import BatchReader, Reading, StreamReader
-from ppmq.spark.writer import QUERY_ID, BatchWriter, StreamWriter, number_batch
 
 
 class TopicFormat(DataSource):
@@ -29,13 +29,13 @@ class TopicFormat(DataSource):
         return SOURCE_SCHEMA
 
     def reader(self, schema: StructType) -> BatchReader:
-        return BatchReader(self._reading(schema))
+        return BatchReader(self._spec(schema))
 
     def streamReader(self, schema: StructType) -> StreamReader:
-        reading = self._reading(schema)
-        if reading.end is not None:
+        spec = self._spec(schema)
+        if spec.end is not None:
             raise Error("a stream has no end, so endingOffsets is only for spark.read")
-        return StreamReader(reading)
+        return StreamReader(spec)
 
     def writer(self, schema: StructType, overwrite: bool) -> BatchWriter:
         if overwrite:
@@ -43,7 +43,7 @@ class TopicFormat(DataSource):
         check_sink_schema(schema)
         options = self._options
         return BatchWriter(
-            self._link, options.topic(), options.text("checkpointLocation"), options.numbering()
+            self._link, options.topic(), options.text("checkpointLocation"), options.producer_sequence()
         )
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:
@@ -54,21 +54,21 @@ class TopicFormat(DataSource):
     def _find_link(self) -> Link:
         return self._options.link()
 
-    def _reading(self, schema: StructType) -> Reading:
+    def _spec(self, schema: StructType) -> ReadSpec:
         if schema != SOURCE_SCHEMA:
             raise Error("a topic's columns are fixed; leave .schema() out, and parse `value` with from_json")
-        return self._options.reading(self._link)
+        return self._options.read_spec(self._link)
 
 
 def publish_batch(
     topic: str, checkpoint_location: str, options: dict[str, str], rows: DataFrame, batch: int
 ) -> None:
-    """For `foreachBatch`, which is the only way to a Python sink in the output mode `update`."""
+    """Publish a batch from `foreachBatch`, which is the only way to a Python sink in the mode `update`."""
     query = rows.sparkSession.sparkContext.getLocalProperty(QUERY_ID)
     if query is None:
         raise Error("a publisher is only for the foreachBatch of a stream")
-    numbering = number_batch(query, batch, checkpoint_location)
-    writer = rows.write.format(TopicFormat.name()).options(**options, **vars(numbering))
+    sequence = batch_sequence(query, batch, checkpoint_location)
+    writer = rows.write.format(TopicFormat.name()).options(**options, **vars(sequence))
     writer.options(topic=topic, checkpointLocation=checkpoint_location).mode("append").save()
 
 
@@ -80,7 +80,7 @@ def fixed_sink(link: Link) -> type[DataSource]:
     return Sink
 
 
-def fixed_source(name: str, reading: Reading, columns: StructType) -> type[DataSource]:
+def fixed_source(name: str, spec: ReadSpec, columns: StructType) -> type[DataSource]:
     class Source(DataSource):
         @classmethod
         def name(cls) -> str:
@@ -90,9 +90,9 @@ def fixed_source(name: str, reading: Reading, columns: StructType) -> type[DataS
             return columns
 
         def reader(self, schema: StructType) -> BatchReader:
-            return BatchReader(reading)
+            return BatchReader(spec)
 
         def streamReader(self, schema: StructType) -> StreamReader:
-            return StreamReader(reading)
+            return StreamReader(spec)
 
     return Source

@@ -18,11 +18,11 @@ from ppmq.config.settings import IN_MEMORY, Settings
 from ppmq.protocol.errors import Error, quoted
 from ppmq.spark.checkpoint import Checkpoint
 from ppmq.spark.failures import SPARK_ERRORS, explain
+from ppmq.spark.launch import running_spark
 from ppmq.spark.link import Link
-from ppmq.spark.pipeline import Pipeline, Report
-from ppmq.spark.plan import Plan
-from ppmq.spark.progress import Progress, showing_progress
-from ppmq.spark.session import open_session
+from ppmq.spark.pipelines.pipeline import Pipeline, Report
+from ppmq.spark.pipelines.plan import Plan
+from ppmq.spark.pipelines.progress import Progress, showing_progress
 
 _CHECKPOINTS = "ppmq-pipelines"
 _LOOK_EVERY_S = 1.0  # for a JVM that has died, and so reports nothing
@@ -33,7 +33,7 @@ _Events = SimpleQueue[tuple[Pipeline, Report] | signal.Signals]
 def check(settings: Settings, pipelines: Sequence[PipelineSettings]) -> dict[str, dict[str, str]]:
     """The columns that each pipeline would write, and their types. Raises ConfigError. Needs no daemon."""
     _check_settings(settings, pipelines)
-    with tempfile.TemporaryDirectory() as folder, open_session(None, Path(folder, "spark.log")) as spark:
+    with tempfile.TemporaryDirectory() as folder, running_spark(None, Path(folder, "spark.log")) as spark:
         return {pipeline.name: describe(spark, pipeline) for pipeline in pipelines}
 
 
@@ -64,7 +64,7 @@ def run(
                 checkpoints.append(stack.enter_context(_locked(_checkpoint_folder(settings, pipeline))))
         log = checkpoints[0].folder / "spark.log"
         progress = stack.enter_context(showing_progress(once=once))
-        spark = stack.enter_context(open_session(master, log))
+        spark = stack.enter_context(running_spark(master, log))
         running = []
         for pipeline, checkpoint in zip(pipelines, checkpoints, strict=True):
             describe(spark, pipeline)
@@ -79,7 +79,7 @@ def follow(pipelines: Sequence[Pipeline], progress: Progress, *, once: bool) -> 
     events: _Events = SimpleQueue()
     active: list[Pipeline] = []
     failures: list[str] = []
-    tallies = [pipeline.tally for pipeline in pipelines]
+    stats = [pipeline.stats for pipeline in pipelines]
 
     @contextmanager
     def attempt(pipeline: Pipeline) -> Iterator[None]:
@@ -103,7 +103,7 @@ def follow(pipelines: Sequence[Pipeline], progress: Progress, *, once: bool) -> 
             except Empty:
                 with attempt(active[0]):
                     active[0].query.exception()
-                progress.show(tallies)
+                progress.show(stats)
                 continue
             if event is signal.SIGINT:
                 raise KeyboardInterrupt
@@ -118,8 +118,8 @@ def follow(pipelines: Sequence[Pipeline], progress: Progress, *, once: bool) -> 
                     else:
                         pipeline.query.awaitTermination()  # raises what ended it
                         active.remove(pipeline)
-                progress.show(tallies)
-    progress.show(tallies, last=True)
+                progress.show(stats)
+    progress.show(stats, last=True)
     return failures
 
 

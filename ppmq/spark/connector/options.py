@@ -7,9 +7,9 @@ from typing import Literal
 from ppmq.client.endpoint import find_endpoint, read_password
 from ppmq.protocol.errors import Error, quoted
 from ppmq.protocol.times import parse_duration_ns
+from ppmq.spark.connector.reader import ReadSpec
+from ppmq.spark.connector.writer import ProducerSequence
 from ppmq.spark.link import PATIENCE_S, Link
-from ppmq.spark.reader import Reading
-from ppmq.spark.writer import Numbering
 
 _KNOWN = (
     *("socket", "user", "password", "passwordFile", "ca", "cert", "timeout", "topic", "checkpointLocation"),
@@ -60,12 +60,12 @@ class Options:
             raise Error("option timeout must be more than 0")
         return Link(endpoint, patience_s)
 
-    def reading(self, link: Link) -> Reading:
+    def read_spec(self, link: Link) -> ReadSpec:
         fail_on_loss = self._word("failOnDataLoss") or "true"
         if fail_on_loss not in ("true", "false"):
             raise Error(f"option failOnDataLoss is {quoted(fail_on_loss)}; it takes true or false")
         ends_at_top = self._word("endingOffsets") == "latest"
-        return Reading(
+        return ReadSpec(
             link,
             self.topic(),
             cursor=self.text("cursor"),
@@ -77,10 +77,10 @@ class Options:
             checkpoint_location=self.text("checkpointLocation"),
         )
 
-    def numbering(self) -> Numbering | None:
+    def producer_sequence(self) -> ProducerSequence | None:
         producer, sequence = self.text("producer"), self.count("sequence")
         if producer and sequence:
-            return Numbering(producer, sequence, self.text("digest"))
+            return ProducerSequence(producer, sequence, self.text("digest"))
         if producer or sequence:
             raise Error("the options producer and sequence go together")
         return None

@@ -11,15 +11,15 @@ from pyspark.sql.streaming.readwriter import DataStreamReader
 from ppmq.config.pipelines import PipelineSettings
 from ppmq.protocol.errors import Error, quoted
 from ppmq.spark.columns import SOURCE_SCHEMA
-from ppmq.spark.failures import MISFIT_END, MISFIT_START, blaming
-from ppmq.spark.format import fixed_source
-from ppmq.spark.payloads import Splitter
-from ppmq.spark.reader import Reading
-from ppmq.spark.schema import REASON, convert, parse_schema, typed_column
-from ppmq.spark.shipping import install
+from ppmq.spark.connector.format import fixed_source
+from ppmq.spark.connector.reader import ReadSpec
+from ppmq.spark.failures import MALFORMED_END, MALFORMED_START, attributed_to
+from ppmq.spark.packaging import install
+from ppmq.spark.parsing.payloads import Splitter
+from ppmq.spark.parsing.schema import REASON, convert, parse_schema, typed_column
 
-MISFITS = "ppmq_misfits"  # the observed metric that counts a batch's misfits
-WRITTEN = "ppmq_written"  # and the one that counts its messages for a topic
+MALFORMED = "ppmq_malformed"  # This observed metric counts a batch's malformed rows.
+WRITTEN = "ppmq_written"  # This one counts the messages that it publishes.
 _PARTITIONS = "spark.sql.shuffle.partitions"
 _REASON_TAGS_BYTES = 1024  # room for the two tags that a reject gains
 
@@ -28,12 +28,12 @@ class Plan:
     """Has a session of its own, for the pipeline's time zone and its view `messages`."""
 
     def __init__(self, spark: SparkSession, pipeline: PipelineSettings) -> None:
-        self.session = spark.newSession()
+        self.spark = spark.newSession()
         self._pipeline = pipeline
-        with blaming("TimeZone"):
-            self.session.conf.set("spark.sql.session.timeZone", pipeline.time_zone)
+        with attributed_to("TimeZone"):
+            self.spark.conf.set("spark.sql.session.timeZone", pipeline.time_zone)
         if not spark.sparkContext.getConf().contains(_PARTITIONS):  # each of the default 200 has state files
-            self.session.conf.set(_PARTITIONS, spark.sparkContext.defaultParallelism)
+            self.spark.conf.set(_PARTITIONS, spark.sparkContext.defaultParallelism)
         self._fields = parse_schema(pipeline)
         shadowed = {field.name.lower() for field in self._fields}
         self._unshadowed = [name for name in SOURCE_SCHEMA.names if name not in shadowed]
@@ -42,24 +42,24 @@ class Plan:
 
     def check(self) -> types.StructType:
         """The columns of the SQL's rows. Raises Error for all that can be found without running it."""
-        nothing = self.session.readStream.format("rate").load()
+        nothing = self.spark.readStream.format("rate").load()
         split = Splitter(SOURCE_SCHEMA.names, self._fields, self._pipeline.pattern).schema
         nulls = nothing.select(*(F.lit(None).cast(column.dataType).alias(column.name) for column in split))
         rows = self._rows(nulls, self._unshadowed)
         self._shaped(rows)
         return rows.schema
 
-    def output(self, reading: Reading) -> DataFrame:
+    def output(self, spec: ReadSpec) -> DataFrame:
         """The stream of rows for the Parquet folder, or of messages for the topic."""
         shown = [name for name in self._unshadowed if self._may_use(name)]
-        split = self._load(reading, list(dict.fromkeys([*shown, "offset"])), self.session.readStream)
+        split = self._load(spec, list(dict.fromkeys([*shown, "offset"])), self.spark.readStream)
         return self._shaped(self._rows(split, shown))
 
-    def rejects(self, reading: Reading, tags_limit_bytes: int) -> DataFrame:
-        """The misfits in a range of the log, as messages."""
-        split = self._load(reading, ["key", "value", "offset", "route_key", "tags"], self.session.read)
+    def rejects(self, spec: ReadSpec, tags_limit_bytes: int) -> DataFrame:
+        """Return the malformed rows in a range of the log, as messages."""
+        split = self._load(spec, ["key", "value", "offset", "route_key", "tags"], self.spark.read)
         converted = convert(split, self._fields)
-        origin = F.concat(F.lit(f"{reading.topic}:"), "offset")
+        origin = F.concat(F.lit(f"{spec.topic}:"), "offset")
         added = F.create_map(F.lit("reason"), F.left(REASON, F.lit(128)), F.lit("origin"), origin)
         kept = F.map_filter("tags", lambda name, _: ~name.isin("reason", "origin"))
         has_room = F.octet_length(F.to_json("tags")) <= tags_limit_bytes - _REASON_TAGS_BYTES
@@ -76,17 +76,17 @@ class Plan:
         return re.search(rf"\*|\|>|\b(table|natural|{column})\b|^\W*from\b", text) is not None
 
     def _load(
-        self, reading: Reading, columns: list[str], reader: DataFrameReader | DataStreamReader
+        self, spec: ReadSpec, columns: list[str], reader: DataFrameReader | DataStreamReader
     ) -> DataFrame:
         splitter = Splitter(columns, self._fields, self._pipeline.pattern)
         # Spark looks a format up again for each batch, so that of rejects must not replace the stream's.
         name = "ppmq_messages" if isinstance(reader, DataStreamReader) else "ppmq_rejects"
-        source = fixed_source(name, replace(reading, to_batch=splitter), splitter.schema)
-        install(self.session, source)
+        source = fixed_source(name, replace(spec, to_batch=splitter), splitter.schema)
+        install(self.spark, source)
         return reader.format(name).load()
 
     def _rows(self, split: DataFrame, shown: list[str]) -> DataFrame:
-        with blaming("Schema"):
+        with attributed_to("Schema"):
             converted = convert(split, self._fields)
         typed = (F.col(typed_column(index)).alias(field.name) for index, field in enumerate(self._fields))
         return self._query(self._watermarked(self._fitting(converted).select(*typed, *shown)))
@@ -97,33 +97,33 @@ class Plan:
     def _fitting(self, converted: DataFrame) -> DataFrame:
         fits = F.col(REASON).isNull()
         if self._pipeline.rejects is None:
-            stop = F.concat(F.lit(MISFIT_START), "offset", F.lit(": "), REASON, F.lit(MISFIT_END))
+            stop = F.concat(F.lit(MALFORMED_START), "offset", F.lit(": "), REASON, F.lit(MALFORMED_END))
             converted = converted.where(F.when(fits, True).otherwise(F.raise_error(stop)))
-        # The optimizer moves none of the SQL's filters below an observation, so none can hide a misfit.
-        return converted.observe(MISFITS, F.count(REASON).alias("count")).where(fits)
+        # The optimizer moves none of the SQL's filters below an observation, so none can hide a bad row.
+        return converted.observe(MALFORMED, F.count(REASON).alias("count")).where(fits)
 
     def _watermarked(self, messages: DataFrame) -> DataFrame:
         if (watermark := self._pipeline.watermark) is None:
             return messages
         column = _find(messages, "Watermark.Column", watermark.column, (types.TimestampType,))
-        with blaming("Watermark"):
+        with attributed_to("Watermark"):
             return messages.withWatermark(_escaped(column), f"{watermark.delay_ns // 1000} microseconds")
 
     def _query(self, messages: DataFrame) -> DataFrame:
         messages.createOrReplaceTempView("messages")
         sql = self._pipeline.sql.strip().rstrip(";")
-        jvm = self.session._jvm
+        jvm = self.spark._jvm
         assert jvm is not None
-        with blaming("Sql"):
+        with attributed_to("Sql"):
             # session.sql would carry out a statement such as INSERT at once, even for `check`.
-            self.session._jsparkSession.sessionState().sqlParser().parseQuery(sql)
-            rows = self.session.sql(sql)
+            self.spark._jsparkSession.sessionState().sqlParser().parseQuery(sql)
+            rows = self.spark.sql(sql)
         if not rows.isStreaming:
             raise Error("Sql: it must select FROM messages")
         names = [name.lower() for name in rows.columns]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise Error(f"Sql: two columns are named {quoted(twice)}; rename one with AS")
-        with blaming("Sql"):  # what Spark would find only as the query starts
+        with attributed_to("Sql"):  # what Spark would find only as the query starts
             mode = jvm.org.apache.spark.sql.catalyst.streaming.InternalOutputModes.apply(self.output_mode)
             checker = jvm.org.apache.spark.sql.catalyst.analysis.UnsupportedOperationChecker
             checker.checkForStreaming(rows._jdf.queryExecution().analyzed(), mode)
@@ -143,13 +143,13 @@ class Plan:
                 columns.append(F.col(_escaped(_find(rows, key, name, kinds))).cast(kind).alias(field))
         if to.retain:
             columns.append(F.lit(True).alias("retain"))
-        with blaming("Sql"):
+        with attributed_to("Sql"):
             return rows.select(*columns).observe(WRITTEN, F.count("value").alias("count"))
 
     def _for_parquet(self, rows: DataFrame) -> DataFrame:
         if len(set(self.partition_columns(rows))) == len(rows.columns):
             raise Error("To.PartitionBy: it names every column, which leaves none for the files")
-        jvm = self.session._jvm
+        jvm = self.spark._jvm
         assert jvm is not None
         parquet = jvm.org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat()
         for column in rows._jdf.schema().fields():

@@ -1,4 +1,4 @@
-"""The Spark session of `ppmq pipeline`: quiet, and set up for small batches."""
+"""Starts Spark for ppmq's own commands, quietly and set up for small batches."""
 
 import logging
 import os
@@ -12,19 +12,19 @@ from pyspark.sql import SparkSession
 
 from ppmq.protocol.errors import Error
 from ppmq.spark.failures import SPARK_ERRORS, explain
-from ppmq.spark.shipping import is_local
+from ppmq.spark.packaging import is_local
 
 _SETTINGS = {
     "spark.log.level": "ERROR",
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
-    "spark.sql.variable.substitute": "false",  # ${...} in a pipeline's SQL stays text
-    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # the default, INT96, loses the time zone
+    "spark.sql.variable.substitute": "false",  # A ${...} in a pipeline's SQL stays text.
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # The default, INT96, has no time zone.
     "spark.sql.streaming.noDataProgressEventInterval": "1h",
-    "spark.sql.streaming.offsetLog.formatVersion": "1",  # the one that Checkpoint.source_ends reads
+    "spark.sql.streaming.offsetLog.formatVersion": "1",  # Checkpoint.source_ends reads this version.
     # With version 2, the files of a task that is killed as it commits would stay in the batch.
     "spark.hadoop.mapreduce.fileoutputcommitter.algorithm.version": "1",
-    # No checksum files beside the checkpoint's own: a crash between the two writes would leave them at odds.
+    # These write no checksum files, which a crash between the two writes would leave at odds with the data.
     "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
     "spark.hadoop.fs.AbstractFileSystem.file.impl": "org.apache.hadoop.fs.local.RawLocalFs",
 }
@@ -32,13 +32,13 @@ _LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.
 
 
 @contextmanager
-def open_session(master: str | None, log: Path) -> Iterator[SparkSession]:
+def running_spark(master: str | None, log: Path) -> Iterator[SparkSession]:
     """Start Spark, on this host's cores if there is no master. All that it prints goes to the log."""
     master = master or "local[*]"
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         PySparkLogger.getLogger(name).disabled = True
     logging.getLogger("py4j").addHandler(logging.NullHandler())
-    logging.getLogger().addHandler(logging.NullHandler())  # py4j also logs to the root
+    logging.getLogger().addHandler(logging.NullHandler())  # py4j also logs to the root.
     os.environ.setdefault("PYSPARK_DRIVER_PYTHON", sys.executable)
     if is_local(master):
         os.environ["PYSPARK_PYTHON"] = sys.executable
@@ -57,14 +57,14 @@ def open_session(master: str | None, log: Path) -> Iterator[SparkSession]:
     try:
         yield spark
     finally:
-        with suppress(*SPARK_ERRORS, OSError):  # the JVM may be what failed
+        with suppress(*SPARK_ERRORS, OSError):  # The JVM may be what failed.
             spark.stop()
 
 
 @contextmanager
 def _output_to(log: Path) -> Iterator[None]:
     """The JVM and its Python workers inherit these descriptors, and keep them once we have ours back."""
-    with suppress(FileNotFoundError):  # a restart must not wipe the account of what failed
+    with suppress(FileNotFoundError):  # A restart must not wipe the account of what failed.
         log.replace(log.with_suffix(".previous.log"))
     sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

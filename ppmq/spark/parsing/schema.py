@@ -8,8 +8,8 @@ from pyspark.sql import functions as F
 
 from ppmq.config.pipelines import PipelineSettings, compile_pattern
 from ppmq.protocol.errors import Error, quoted
-from ppmq.spark.failures import blaming
-from ppmq.spark.payloads import NESTED, PROBLEM, field_column, mismatch
+from ppmq.spark.failures import attributed_to
+from ppmq.spark.parsing.payloads import NESTED, PROBLEM, field_column, mismatch
 
 REASON = "_reason"  # why the message does not fit, or null
 _ACCESS_LOG_TIME = "dd/MMM/yyyy:HH:mm:ss Z"
@@ -24,7 +24,7 @@ def typed_column(index: int) -> str:
 def parse_schema(pipeline: PipelineSettings) -> list[types.StructField]:
     if pipeline.schema is None:
         return []
-    with blaming("Schema"):
+    with attributed_to("Schema"):
         schema = types.DataType.fromDDL(pipeline.schema.strip().rstrip(","))
     if not isinstance(schema, types.StructType) or not schema.fields:
         raise Error("Schema: write each column's name and type, as in `ip STRING, status INT`")

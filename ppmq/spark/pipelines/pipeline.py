@@ -20,13 +20,13 @@ from ppmq.protocol.errors import Error
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.spark import publisher
 from ppmq.spark.checkpoint import Checkpoint, local_location
-from ppmq.spark.format import fixed_sink
+from ppmq.spark.connector.format import fixed_sink
+from ppmq.spark.connector.reader import ReadSpec, StreamOffset
 from ppmq.spark.link import Link
-from ppmq.spark.parquet import ParquetSink
-from ppmq.spark.plan import MISFITS, WRITTEN, Plan
-from ppmq.spark.progress import Tally
-from ppmq.spark.reader import Mark, Reading
-from ppmq.spark.shipping import install, is_local
+from ppmq.spark.packaging import install, is_local
+from ppmq.spark.pipelines.plan import MALFORMED, WRITTEN, Plan
+from ppmq.spark.pipelines.progress import Stats
+from ppmq.spark.sinks.parquet import ParquetSink
 
 # Bounds a batch for a topic, all of which the daemon holds until it is committed.
 _MESSAGES_A_SECOND = 200_000
@@ -60,7 +60,7 @@ class Pipeline:
         skip_lost: bool,
     ) -> None:
         self.name = pipeline.name
-        self.tally = Tally(pipeline.name, "rejected" if pipeline.rejects_topic else "dropped")
+        self.stats = Stats(pipeline.name, "rejected" if pipeline.rejects_topic else "dropped")
         self._settings = settings
         self._pipeline = pipeline
         self._link = link
@@ -68,27 +68,27 @@ class Pipeline:
         self._plan = Plan(spark, pipeline)
         self._parquet: ParquetSink | None = None
         self._every_ns = pipeline.every_ns or (SECOND_NS if pipeline.to.topic else 10 * MINUTE_NS)
-        self._settled = self._cursor()  # the epoch and offset up to which all is done
+        self._done = self._cursor()  # the epoch and offset up to which all is done
         context = spark.sparkContext
-        self._reading = Reading(
+        self._spec = ReadSpec(
             link,
             pipeline.source,
-            epoch=self._settled[0],
-            start=self._settled[1] + 1,
+            epoch=self._done[0],
+            start=self._done[1] + 1,
             batch_messages=self._batch_messages(),
             min_partitions=None if is_local(context.master) else context.defaultParallelism,
             fail_on_loss=not skip_lost,
         )
-        install(self._plan.session, fixed_sink(link))
+        install(self._plan.spark, fixed_sink(link))
 
     def start(self, report: Callable[[Report], None], *, once: bool) -> None:
         """`report` is called on another thread, after each batch and at the end."""
-        checkpoint, session, to = self._checkpoint, self._plan.session, self._pipeline.to
+        checkpoint, spark, to = self._checkpoint, self._plan.spark, self._pipeline.to
         checkpoint.discard_torn_entries()
         self._refuse_old_checkpoint()
         if (batch := checkpoint.last_batch("commits")) is not None:
-            self._settle(json.loads(checkpoint.source_ends(batch)[0]), may_have_misfits=True)
-        output = self._plan.output(self._reading)
+            self._advance_cursor(json.loads(checkpoint.source_ends(batch)[0]), may_have_malformed=True)
+        output = self._plan.output(self._spec)
         writer = output.writeStream.outputMode(self._plan.output_mode)
         writer = writer.option("checkpointLocation", local_location(checkpoint.folder))
         if to.parquet is not None:
@@ -101,7 +101,7 @@ class Pipeline:
             writer = writer.trigger(availableNow=True)
         else:
             writer = writer.trigger(processingTime=f"{max(1, self._every_ns // 1_000_000)} milliseconds")
-        session.streams.addListener(_Listener(report))
+        spark.streams.addListener(_Listener(report))
         self.query = writer.start()
 
     def account(self, progress: StreamingQueryProgress) -> None:
@@ -109,23 +109,23 @@ class Pipeline:
         source = progress.sources[0]
         if "addBatch" not in progress.durationMs:  # a report of idleness
             return
-        misfits = _count(progress, MISFITS)
-        tally = self.tally
-        tally.written = (
+        malformed = _count(progress, MALFORMED)
+        stats = self.stats
+        stats.written = (
             self._parquet.published_rows
             if self._parquet
-            else tally.written + (_count(progress, WRITTEN) or 0)
+            else stats.written + (_count(progress, WRITTEN) or 0)
         )
-        tally.late += sum(operator.numRowsDroppedByWatermark for operator in progress.stateOperators)
+        stats.late += sum(operator.numRowsDroppedByWatermark for operator in progress.stateOperators)
         end = json.loads(source.endOffset)
-        if (end["epoch"], end["offset"]) == self._settled:  # only the watermark moved
+        if (end["epoch"], end["offset"]) == self._done:  # only the watermark moved
             return
-        follows = (end["epoch"], end["after"]) == self._settled
-        tally.read += progress.numInputRows
-        tally.misfits += misfits or 0
-        tally.gaps += not follows
-        tally.lag = max(0, self._link.extent(self._pipeline.source).offset - end["offset"])
-        self._settle(end, may_have_misfits=misfits != 0 or not follows)
+        follows = (end["epoch"], end["after"]) == self._done
+        stats.read += progress.numInputRows
+        stats.malformed += malformed or 0
+        stats.gaps += not follows
+        stats.lag = max(0, self._link.extent(self._pipeline.source).offset - end["offset"])
+        self._advance_cursor(end, may_have_malformed=malformed != 0 or not follows)
 
     def _cursor(self) -> tuple[str, int]:
         return self._link.cursor(self._pipeline.source, self.name)
@@ -135,7 +135,7 @@ class Pipeline:
         if (batch := self._checkpoint.last_batch("offsets")) is None:
             return
         end = json.loads(self._checkpoint.source_ends(batch)[0])
-        epoch, held = self._settled
+        epoch, held = self._done
         first = self._link.extent(self._pipeline.source).first
         if end["epoch"] == epoch and first - 1 <= end["offset"] < held:
             raise Error(
@@ -151,24 +151,24 @@ class Pipeline:
             bounds.append(_MESSAGES_A_SECOND * max(1, self._every_ns // SECOND_NS))
         return min(filter(None, bounds), default=None)
 
-    def _settle(self, end: Mark, *, may_have_misfits: bool) -> None:
-        """Safe to repeat: the cursor moves last, and holds the misfits until they are published."""
+    def _advance_cursor(self, end: StreamOffset, *, may_have_malformed: bool) -> None:
+        """Safe to repeat: the cursor moves last, and holds the malformed rows until they are published."""
         epoch, held = self._cursor()
         if epoch == end["epoch"] and held < end["offset"]:
-            if may_have_misfits and self._pipeline.rejects_topic:
+            if may_have_malformed and self._pipeline.rejects_topic:
                 self._publish_rejects(epoch, held, end["offset"])
             self._checkpoint.sync()
             self._link.advance(self._pipeline.source, self.name, epoch, end["offset"])
-        self._settled = (end["epoch"], end["offset"])
+        self._done = (end["epoch"], end["offset"])
 
     def _publish_rejects(self, epoch: str, after: int, last: int) -> None:
         """Reads the range a second time. The producer's sequence is the last offset that is done."""
         producer = f"spark-{self._checkpoint.query_id()}-rejects-{epoch}"
         after = max(after, self._link.ask("PRODUCER", producer=producer)["sequence"])
         while after < last:  # after a kill the range may be many batches, more than the topic takes at once
-            upto = min(last, after + (self._reading.batch_messages or last))
-            reading = replace(self._reading, epoch=epoch, start=after + 1, end=upto + 1)
-            rejects = self._plan.rejects(reading, self._settings.limits.key_bytes)
+            upto = min(last, after + (self._spec.batch_messages or last))
+            spec = replace(self._spec, epoch=epoch, start=after + 1, end=upto + 1)
+            rejects = self._plan.rejects(spec, self._settings.limits.key_bytes)
             options = {"topic": self._pipeline.rejects_topic, "producer": producer, "sequence": upto}
             rejects.write.format("ppmq").options(**options).mode("append").save()
             after = upto

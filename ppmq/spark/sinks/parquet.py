@@ -18,7 +18,7 @@ from pyspark.sql import functions as F
 
 from ppmq.protocol.errors import Error
 from ppmq.spark.checkpoint import Checkpoint, local_location, sync_path, sync_tree
-from ppmq.spark.shipping import is_local
+from ppmq.spark.packaging import is_local
 
 
 class _Decision(Struct):

@@ -13,14 +13,14 @@ _LOG_EVERY_S = 60
 
 
 @dataclass
-class Tally:
+class Stats:
     """What a pipeline has done in this run."""
 
     name: str
-    misfit_fate: str
+    malformed_fate: str
     read: int = 0
     written: int = 0
-    misfits: int = 0
+    malformed: int = 0
     late: int = 0
     gaps: int = 0
     lag: int = 0
@@ -28,7 +28,7 @@ class Tally:
     def __str__(self) -> str:
         line = f"{self.name}: {self.read:,} read, {self.written:,} written"
         rare = (
-            (self.misfits, self.misfit_fate),
+            (self.malformed, self.malformed_fate),
             (self.late, "behind the watermark"),
             (self.gaps, "gap skipped" if self.gaps == 1 else "gaps skipped"),
             (self.lag, "waiting"),
@@ -42,8 +42,8 @@ class Progress:
         self._logged = ""
         self._due_s = time.monotonic() + silent_s
 
-    def show(self, tallies: Sequence[Tally], *, last: bool = False) -> None:
-        lines = "\n".join(map(str, tallies))
+    def show(self, stats: Sequence[Stats], *, last: bool = False) -> None:
+        lines = "\n".join(map(str, stats))
         if self._live:
             self._live.update(Text(lines), refresh=True)
         elif lines != self._logged and (last or time.monotonic() >= self._due_s):

@@ -1,0 +1,1 @@
+"""The data source `ppmq`, through which Spark reads and writes topics."""

@@ -1,0 +1,1 @@
+"""Turns payloads into the typed columns that a pipeline's `Schema` names."""

@@ -1,0 +1,1 @@
+"""Checks and runs the pipelines of a config."""
