@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 _SUBMODULES = ("aio", "spark", "testing")
 _NAMES = {
-    "client.blocking": ("Client", "Queue", "Transaction", "connect"),
+    "client.sync.client": ("Client", "Queue", "Transaction", "connect"),
     "client.endpoint": ("Endpoint",),
     "client.errors": ("Closed", "Incomplete", "Unavailable"),
     "client.events": ("Event", "Joined", "Left", "Listed", "LoggedMessage", "Lost", "Position", "Removed"),
-    "client.feeds": ("Drop",),
+    "client.core.server_streams": ("Drop",),
     "client.messages": ("Identity", "Outgoing", "Published", "StoredMessage"),
     "client.outbox.publisher": ("Outbox",),
-    "client.streams": ("Message", "Stream", "Subscription"),
+    "client.sync.streams": ("Message", "Stream", "Subscription"),
     "client.worker.claims": ("ClaimStore", "Idempotent"),
     "client.worker.decorator": ("Worker",),
     "client.worker.job": ("Job", "Reject", "Retry"),
@@ -28,10 +28,7 @@ if TYPE_CHECKING:
     from ppmq import aio as aio
     from ppmq import spark as spark
     from ppmq import testing as testing
-    from ppmq.client.blocking import Client as Client
-    from ppmq.client.blocking import Queue as Queue
-    from ppmq.client.blocking import Transaction as Transaction
-    from ppmq.client.blocking import connect as connect
+    from ppmq.client.core.server_streams import Drop as Drop
     from ppmq.client.endpoint import Endpoint as Endpoint
     from ppmq.client.errors import Closed as Closed
     from ppmq.client.errors import Incomplete as Incomplete
@@ -44,15 +41,18 @@ if TYPE_CHECKING:
     from ppmq.client.events import Lost as Lost
     from ppmq.client.events import Position as Position
     from ppmq.client.events import Removed as Removed
-    from ppmq.client.feeds import Drop as Drop
     from ppmq.client.messages import Identity as Identity
     from ppmq.client.messages import Outgoing as Outgoing
     from ppmq.client.messages import Published as Published
     from ppmq.client.messages import StoredMessage as StoredMessage
     from ppmq.client.outbox.publisher import Outbox as Outbox
-    from ppmq.client.streams import Message as Message
-    from ppmq.client.streams import Stream as Stream
-    from ppmq.client.streams import Subscription as Subscription
+    from ppmq.client.sync.client import Client as Client
+    from ppmq.client.sync.client import Queue as Queue
+    from ppmq.client.sync.client import Transaction as Transaction
+    from ppmq.client.sync.client import connect as connect
+    from ppmq.client.sync.streams import Message as Message
+    from ppmq.client.sync.streams import Stream as Stream
+    from ppmq.client.sync.streams import Subscription as Subscription
     from ppmq.client.worker.claims import ClaimStore as ClaimStore
     from ppmq.client.worker.claims import Idempotent as Idempotent
     from ppmq.client.worker.decorator import Worker as Worker

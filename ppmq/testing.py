@@ -17,7 +17,7 @@ from ppmq.protocol.errors import Error
 
 __all__ = ["Daemon"]
 
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _OWN_KEYS = ("serversocket", "datapath", "store", "cluster")
 
 
@@ -58,14 +58,14 @@ class Daemon:
             return
         command = [sys.executable, "-P", "-m", "ppmq", "serve", "--config", str(self._folder / "ppmq.yaml")]
         reading, writing = os.pipe()
-        with open(self._folder / "log", "ab") as log, open(reading, "rb") as lifeline:
-            self._lifeline = open(writing, "wb")  # noqa: SIM115
-            process = self._process = subprocess.Popen(command, stdin=lifeline, stdout=log, stderr=log)
+        with open(self._folder / "log", "ab") as log, open(reading, "rb") as liveness_pipe:
+            self._liveness_pipe = open(writing, "wb")  # noqa: SIM115
+            process = self._process = subprocess.Popen(command, stdin=liveness_pipe, stdout=log, stderr=log)
             # The kernel kills it when the writing end closes, so it does not outlive a killed test run.
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, process.pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+            fcntl.fcntl(liveness_pipe, fcntl.F_SETOWN, process.pid)
+            fcntl.fcntl(liveness_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(liveness_pipe, fcntl.F_SETFL, os.O_ASYNC)
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not self._listens():
             if process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
@@ -86,9 +86,9 @@ class Daemon:
     def _end(self, how: signal.Signals) -> None:
         if self._process:
             self._process.send_signal(how)
-            self._process.wait(_PATIENCE_SECONDS)
+            self._process.wait(_TIMEOUT_SECONDS)
             self._process = None
-            self._lifeline.close()
+            self._liveness_pipe.close()
 
     def _listens(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:

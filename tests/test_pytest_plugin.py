@@ -9,7 +9,7 @@ import pytest
 import ppmq
 from ppmq.testing import Daemon
 from tests.rig import eventually
-from tests.workshop import is_gone
+from tests.worker_harness import is_gone
 
 USERS_TESTS = """
 import os, pytest, ppmq

@@ -12,8 +12,8 @@ import click
 from ppmq.backup import file
 from ppmq.cli.options import endpoint_options, json_option, printable, reach
 from ppmq.cli.progress import bytes_bar
-from ppmq.client.blocking import Client
 from ppmq.client.endpoint import Endpoint
+from ppmq.client.sync.client import Client
 
 
 @click.command("backup")

@@ -10,8 +10,8 @@ from msgspec import structs
 from ppmq.cli import targets
 from ppmq.cli.options import endpoint_options, json_option, reach
 from ppmq.cli.tables import counted, show
-from ppmq.client.blocking import Client
 from ppmq.client.endpoint import Endpoint
+from ppmq.client.sync.client import Client
 from ppmq.config.settings import SubscriberSettings
 from ppmq.protocol.addresses import check_filter
 from ppmq.protocol.errors import Error, quoted

@@ -10,8 +10,8 @@ import click
 from ppmq.protocol.errors import Refused
 
 if TYPE_CHECKING:
-    from ppmq.client.blocking import Client
     from ppmq.client.endpoint import Endpoint
+    from ppmq.client.sync.client import Client
 
 # PPMQ_CONFIG and the other variables are read where the defaults are, so the library and the verbs agree.
 config_option = click.option(
@@ -70,9 +70,9 @@ def reach(endpoint: "Endpoint", *, timeout: float | None, grace_seconds: float =
     """A verb's client. It fails soon if no daemon is there, and later says on stderr what it waits for."""
     import logging
 
-    from ppmq.client.blocking import connect
+    from ppmq.client.core.channel import LISTED_DIAL_SECONDS
     from ppmq.client.errors import Unavailable
-    from ppmq.client.session import LISTED_DIAL_SECONDS
+    from ppmq.client.sync.client import connect
 
     grace_seconds += LISTED_DIAL_SECONDS * len(endpoint.nodes[1:])  # for hosts that are down
     with connect(endpoint, timeout=grace_seconds) as probe:

@@ -11,10 +11,10 @@ import click
 
 from ppmq.cli.options import Duration, endpoint_options, reach
 from ppmq.cli.progress import bytes_bar
-from ppmq.client.blocking import Client
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.errors import Incomplete
 from ppmq.client.messages import Outgoing
+from ppmq.client.sync.client import Client
 from ppmq.protocol.errors import Code, Error, Refused
 
 _CHUNK_BYTES = 64 << 10

@@ -13,10 +13,10 @@ from ppmq.cli.options import endpoint_options, json_option, reach
 from ppmq.cli.progress import working
 from ppmq.cli.tables import Figure, Row, age, counted, moment, show, table
 from ppmq.cli.targets import Verb, queue_arguments, yes_option
-from ppmq.client.blocking import Client
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.messages import Fields as WireMessage
 from ppmq.client.messages import StoredMessage
+from ppmq.client.sync.client import Client
 
 _PAGE = 1000
 _SHOWN_CHARACTERS = 60

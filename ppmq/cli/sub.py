@@ -12,7 +12,7 @@ import click
 from ppmq.cli import printing
 from ppmq.cli.options import Duration, endpoint_options, json_option, reach
 from ppmq.client.endpoint import Endpoint
-from ppmq.client.streams import Message, Subscription
+from ppmq.client.sync.streams import Message, Subscription
 
 _USUAL_BATCH = 50
 _FIELDS = ("topic", "offset", "key", "payload", "priority", "attempt", "route_key", "tags")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ppmq.cli.options import printable
-from ppmq.client.blocking import Client, connect
+from ppmq.client.sync.client import Client, connect
 from ppmq.config.errors import did_you_mean
 from ppmq.protocol.errors import Error, quoted
 

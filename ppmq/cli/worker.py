@@ -12,8 +12,8 @@ import click
 
 from ppmq.cli.options import Duration, endpoint_options, reach
 from ppmq.client.endpoint import Endpoint
+from ppmq.client.worker.config import WorkerConfig
 from ppmq.client.worker.decorator import Handler
-from ppmq.client.worker.plan import Plan
 from ppmq.client.worker.program import run_program
 from ppmq.client.worker.supervisor import Supervisor
 from ppmq.protocol.errors import quoted
@@ -60,7 +60,7 @@ def run_for_each(
         raise click.UsageError("a --timeout of 0 would stop every command; for no limit, leave it out")
     _share_endpoint(endpoint)
     reach(endpoint, timeout=None).close()
-    plan = Plan(topic, subscriber, concurrency or 1, timeout)
+    plan = WorkerConfig(topic, subscriber, concurrency or 1, timeout)
     Supervisor(plan, partial(run_program, program), False, endpoint, idle, count).run()
 
 

@@ -1,6 +1,5 @@
-"""The Python client.
+"""This package is the Python client. The modules at its top hold the values that all of its parts share.
 
-`session`, `commands`, `batches` and the feeds (`deliveries`, `history`, `watching`, `transactions`) hold its
-logic and touch no socket.
-`link` drives them with a thread for `blocking`, and `aio_link` with an event loop for `ppmq.aio`.
+`core` has the protocol's logic and touches no socket. `sync` drives it with a thread, and `aio` with an event
+loop. `worker` runs a function for each message, and `outbox` publishes by way of a folder.
 """

@@ -76,7 +76,7 @@ class FrameOptions(Options, total=False):
 _OF_FRAME = FrameOptions.__optional_keys__ - Options.__optional_keys__
 
 
-def part_options(options: FrameOptions) -> tuple[Options, dict[str, Any]]:
+def split_options(options: FrameOptions) -> tuple[Options, dict[str, Any]]:
     """The keywords for each message, and the fields for their frames."""
     if _OF_FRAME.isdisjoint(options):
         return options, {}

@@ -12,8 +12,8 @@ from typing import Any, Self, cast
 
 import msgspec
 
-from ppmq.client.blocking import Client
 from ppmq.client.endpoint import Endpoint, has_tls
+from ppmq.client.sync.client import Client
 from ppmq.protocol.errors import Code, Error, Refused
 from ppmq.spark.columns import Stored
 

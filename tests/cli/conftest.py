@@ -1,1 +1,1 @@
-from tests.workshop import shop  # noqa: F401
+from tests.worker_harness import workers  # noqa: F401

@@ -9,21 +9,21 @@ import pytest
 
 from tests.forked import forked_daemons  # noqa: F401
 from tests.rig import PATIENCE_S, PPMQ, eventually
-from tests.workshop import dead_letters, is_gone, until
+from tests.worker_harness import dead_letters, is_gone, until
 
 SUB = ("sub", "t", "--as", "s")
 
 
-def test_a_handler_reaches_the_daemon_that_the_command_line_names(serve, shop):
+def test_a_handler_reaches_the_daemon_that_the_command_line_names(serve, workers):
     daemon, other = serve(), serve()
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             if job.payload == "first":
                 ppmq.connect().publish("t", "second")
     """)
     daemon.connect().publish("first")
-    shop.start(other, "--socket", daemon.socket)
+    workers.start(other, "--socket", daemon.socket)
     until(daemon, acked=2)
 
 
@@ -36,11 +36,11 @@ def test_a_handler_reaches_the_daemon_that_the_command_line_names(serve, shop):
         ("tasks:handle", 1, "unknown_subscriber"),
     ],
 )
-def test_a_worker_that_cannot_start_says_why(serve, shop, target, status, cause):
-    shop.write('handle = ppmq.Worker("t", "nobody")(lambda job: None)')
-    env = serve().env if status == 1 else {"PPMQ_SOCKET": str(shop.folder / "no.sock")}
+def test_a_worker_that_cannot_start_says_why(serve, workers, target, status, cause):
+    workers.write('handle = ppmq.Worker("t", "nobody")(lambda job: None)')
+    env = serve().env if status == 1 else {"PPMQ_SOCKET": str(workers.folder / "no.sock")}
     command = [sys.executable, "-P", "-m", "ppmq", "worker", target]
-    done = subprocess.run(command, cwd=shop.folder, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=workers.folder, env=env, capture_output=True, text=True)
     assert done.returncode == status
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
@@ -59,13 +59,13 @@ def test_a_program_gets_the_exact_payload_and_its_own_arguments(serve):
     assert {"acked": 2, "ready": 1}.items() <= daemon.counts().items()
 
 
-def test_a_programs_ending_acks_retries_or_rejects(serve, shop):
+def test_a_programs_ending_acks_retries_or_rejects(serve, workers):
     daemon = serve(topic={"MaxAttempts": 2, "RetryDelays": ["1ms"]})
     stuck = "sleep 1000 & echo [$!] >> notes; wait"
     unread = "exit 0\n" + "#" * 1_000_000
     daemon.connect().publish(unread, "test $PPMQ_ATTEMPT = 2", "exit 3", "exit 65", "kill -9 $$", stuck)
     options = ["--timeout", "1s", "--concurrency", "2", "--idle", "300ms"]
-    assert shop.spawn(daemon, [*PPMQ, *SUB, *options, "--exec", "--", "sh"]).wait(PATIENCE_S) == 0
+    assert workers.spawn(daemon, [*PPMQ, *SUB, *options, "--exec", "--", "sh"]).wait(PATIENCE_S) == 0
     assert daemon.counts()["acked"] == 2
     assert {letter["Offset"]: letter["Reason"] for letter in dead_letters(daemon)} == {
         3: "the command exited with status 3",
@@ -73,19 +73,19 @@ def test_a_programs_ending_acks_retries_or_rejects(serve, shop):
         5: "the command was killed by signal 9 (Killed)",
         6: "timed out after 1 s",
     }
-    assert "message 4 of 't' is given up in attempt 1" in shop.log()
-    eventually(lambda: all(is_gone(pid) for [pid] in shop.notes(2)))
+    assert "message 4 of 't' is given up in attempt 1" in workers.log()
+    eventually(lambda: all(is_gone(pid) for [pid] in workers.notes(2)))
 
 
-def test_sigterm_lets_the_running_programs_finish(serve, shop):
+def test_sigterm_lets_the_running_programs_finish(serve, workers):
     daemon = serve(topic={"MaxAttempts": 1})
     daemon.connect().publish(*"abc")
     script = "echo [] >> notes; until [ -e go ]; do sleep 0.01; done"
-    sub = shop.spawn(daemon, [*PPMQ, *SUB, "--concurrency", "2", "--exec", "sh", "-c", script])
-    shop.notes(2)
+    sub = workers.spawn(daemon, [*PPMQ, *SUB, "--concurrency", "2", "--exec", "sh", "-c", script])
+    workers.notes(2)
     sub.send_signal(signal.SIGTERM)
-    eventually(lambda: "stopping" in shop.log())
-    shop.open("go")
+    eventually(lambda: "stopping" in workers.log())
+    workers.open("go")
     assert sub.wait(PATIENCE_S) == 0
     assert {"acked": 2, "ready": 1}.items() <= daemon.counts().items()
 
@@ -106,11 +106,11 @@ def test_a_wrong_call_is_named_and_costs_no_attempt(serve):
     assert daemon.counts()["ready"] == 1
 
 
-def test_a_program_that_the_workers_own_sigterm_ends_loses_no_attempt(serve, shop):
+def test_a_program_that_the_workers_own_sigterm_ends_loses_no_attempt(serve, workers):
     daemon = serve(topic={"MaxAttempts": 1})
     daemon.connect().publish("kill $$", "echo [$$] >> notes; exec sleep 1000")
-    sub = shop.spawn(daemon, [*PPMQ, *SUB, "--exec", "sh"])
-    [[program]] = shop.notes(1)
+    sub = workers.spawn(daemon, [*PPMQ, *SUB, "--exec", "sh"])
+    [[program]] = workers.notes(1)
     sub.send_signal(signal.SIGTERM)
     os.kill(program, signal.SIGTERM)  # as systemd does to each process of a service
     assert sub.wait(PATIENCE_S) == 0

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ppmq
+from ppmq.client.core.channel import Channel
 from ppmq.client.endpoint import Endpoint, find_endpoint, read_password
-from ppmq.client.session import Session
 from tests.rig import eventually, payloads
 
 
@@ -78,27 +78,27 @@ def test_a_login_that_lacks_a_part_says_which(tmp_path):
 
 
 def test_each_connection_sends_nothing_but_auth_until_that_is_answered():
-    session = Session(Endpoint("/a", "u", "p"), None)
-    session.submit({"command": "STATS"}, repeatable=True)
+    channel = Channel(Endpoint("/a", "u", "p"), None)
+    channel.submit({"command": "STATS"}, repeatable=True)
     for _ in range(2):
-        session.opened()
-        auth = json.loads(session.take_output())
+        channel.opened()
+        auth = json.loads(channel.take_output())
         assert (auth["command"], auth["user"], auth["password"]) == ("AUTH", "u", "p")
         for byte in b'{"id":%d,"ok":true}\n' % auth["id"]:
-            assert session.take_output() == b""
-            session.received(bytes([byte]))
-        assert json.loads(session.take_output())["command"] == "STATS"
-        session.lost(None)
+            assert channel.take_output() == b""
+            channel.received(bytes([byte]))
+        assert json.loads(channel.take_output())["command"] == "STATS"
+        channel.lost(None)
 
 
 def test_a_failed_write_in_the_daemon_makes_the_same_frame_go_again():
-    session = Session(Endpoint("/a"), None)
-    call = session.submit({"receipt": "r"}, repeatable=True)
-    session.opened()
-    frame = session.take_output()
-    session.received(b'{"id":1,"ok":false,"error":{"code":"unavailable","message":"a write failed"}}\n')
-    eventually(lambda: session.tick() is None)
-    assert (session.take_output(), call.is_done()) == (frame, False)
+    channel = Channel(Endpoint("/a"), None)
+    call = channel.submit({"receipt": "r"}, repeatable=True)
+    channel.opened()
+    frame = channel.take_output()
+    channel.received(b'{"id":1,"ok":false,"error":{"code":"unavailable","message":"a write failed"}}\n')
+    eventually(lambda: channel.tick() is None)
+    assert (channel.take_output(), call.is_done()) == (frame, False)
 
 
 def test_a_call_waits_for_a_daemon_that_is_not_up_yet(serve, connect):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppmq.client.inbox import Inbox, Origin
+from ppmq.client.core.inbox import Inbox, Origin
 from ppmq.client.messages import Fields
 
 origins = st.sampled_from([Origin("a", "e", 0), Origin("b", "e", 0)])
@@ -50,7 +50,7 @@ def test_no_message_is_lost_doubled_or_held_after_it_was_settled(steps):
                 twins = {place[2] for place in places if unread.pop(place, None) is not None}
                 assert inbox.settle(origin, offsets) == twins
             else:
-                inbox.let_go(origin, offsets)
+                inbox.release(origin, offsets)
             held -= places
         for source, fields in read:
             held.add(place := (source.topic, source.epoch, fields.offset))

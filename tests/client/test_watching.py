@@ -5,9 +5,9 @@ import pytest
 from msgspec import json
 
 import ppmq
+from ppmq.client.core.channel import Channel
+from ppmq.client.core.watching import Watching, WatchOptions
 from ppmq.client.endpoint import Endpoint
-from ppmq.client.session import Session
-from ppmq.client.watching import Watching, Wish
 from ppmq.protocol import deltas
 from tests.rig import PATIENCE_S, eventually
 
@@ -181,11 +181,11 @@ def test_control_reaches_those_who_watch_for_it(daemon, connect):
 
 def delta_watch(*frames, epoch="e", offset=5):
     """With no socket: the daemon has accepted it, and sent these."""
-    session = Session(Endpoint("/a"), None)
-    session.listener = watch = Watching(session, Wish("t", "#", False, True, False, None), None)
-    session.opened()
-    session.take_output()
-    session.received(json.Encoder().encode_lines([{"id": 1, "epoch": epoch, "offset": offset}, *frames]))
+    channel = Channel(Endpoint("/a"), None)
+    channel.listener = watch = Watching(channel, WatchOptions("t", "#", False, True, False, None), None)
+    channel.opened()
+    channel.take_output()
+    channel.received(json.Encoder().encode_lines([{"id": 1, "epoch": epoch, "offset": offset}, *frames]))
     return watch
 
 
@@ -196,14 +196,14 @@ def live(**message):
 def test_a_watch_that_the_daemon_broke_asks_again_and_ignores_the_old_ones_frames():
     error = {"code": "position_lost", "message": "the store was opened again"}
     watch = delta_watch({"topic": "t", "error": error}, live(Offset=7))
-    assert json.decode(watch.session.take_output())["since"] == {"epoch": "e", "offset": 5}
+    assert json.decode(watch.channel.take_output())["since"] == {"epoch": "e", "offset": 5}
     assert not watch.has_more()
 
 
 def test_a_delta_without_its_base_is_told_as_lost_and_the_watch_starts_whole():
     watch = delta_watch(live(Offset=6, Payload="other"), live(Offset=7, Delta="AAAA", Base=2))
     assert (watch.pop().payload, watch.pop()) == ("other", ppmq.Lost("t"))
-    assert json.decode(watch.session.take_output())["since"] == {"epoch": "e", "offset": 7}
+    assert json.decode(watch.channel.take_output())["since"] == {"epoch": "e", "offset": 7}
 
 
 def test_unread_deltas_stay_small():
@@ -222,8 +222,8 @@ def test_unread_deltas_stay_small():
 
 def test_a_break_in_the_watch_of_an_unmade_topic_is_told_as_lost():
     watch = delta_watch(epoch="", offset=0)
-    watch.session.lost(None)
-    watch.session.opened()
-    assert json.decode(watch.session.take_output())["since"] == {"epoch": "", "offset": 0}
-    watch.session.received(b'{"id":2,"epoch":"","offset":0}\n')
+    watch.channel.lost(None)
+    watch.channel.opened()
+    assert json.decode(watch.channel.take_output())["since"] == {"epoch": "", "offset": 0}
+    watch.channel.received(b'{"id":2,"epoch":"","offset":0}\n')
     assert watch.pop() == ppmq.Lost("t")

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import ppmq
-from ppmq.client import pulse
+from ppmq.client.core import heartbeat
 from ppmq.client.endpoint import find_endpoint
 from tests.network_rig import EVERYONE, Authority
 from tests.rig import eventually, unused_port
@@ -25,7 +25,7 @@ def test_a_verb_passes_over_addresses_that_are_down_or_not_to_be_trusted(serve, 
 
 
 def test_a_quiet_daemon_is_asked_for_a_sign_of_life_and_not_left(serve, monkeypatch):
-    monkeypatch.setattr(pulse, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.1)
     quiet, other = serve(), serve()
     with ppmq.connect(f"{quiet.socket},{other.socket}") as mq, mq.subscribe("t", "s") as messages:
         start_s = quiet.ask(command="STATS")["uptime"]

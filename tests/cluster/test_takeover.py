@@ -7,7 +7,7 @@ import pytest
 
 import ppmq
 import ppmq.aio
-from ppmq.client import pulse
+from ppmq.client.core import heartbeat
 from ppmq.config.store_url import resolve
 from tests.cluster.rig import SECRET, Etcd, fetch
 from tests.network_rig import Authority, code, port_of
@@ -54,7 +54,7 @@ def test_a_planned_stop_hands_all_state_over_long_before_the_lease_would_end(clu
 
 
 def test_clients_with_a_list_leave_a_frozen_leader_and_it_cannot_write_when_it_thaws(cluster, monkeypatch):
-    monkeypatch.setattr(pulse, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.2)
     a, b = cluster(lease="2s").form("ab")
     addresses, stale = f"{a.socket}, {b.address}", a.connect()
 

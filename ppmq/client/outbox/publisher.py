@@ -11,7 +11,7 @@ from msgspec import ValidationError, convert, json
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.errors import Closed
 from ppmq.client.messages import Duration, Fields, Options, Outgoing, Payload, StoredMessage, seconds
-from ppmq.client.outbox.courier import Courier
+from ppmq.client.outbox.relay import OutboxRelay
 from ppmq.client.outbox.spool import Entry, Spool, fork_lock, interrupts_use
 from ppmq.protocol import frames
 from ppmq.protocol.addresses import check_name, check_route_key
@@ -30,20 +30,20 @@ class Outbox:
         self._endpoint = find_endpoint(address)
         self._spool = Spool(Path(folder).expanduser().absolute())
         self._is_closed = False
-        self._start_courier()
+        self._start_relay()
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[Options]) -> None:
         """Returns once the message is on this host's disk."""
         message = Outgoing(payload, **options)._encoded
         _check(topic, message)
-        courier = self._own_courier()
+        relay = self._own_relay()
         self._spool.put(topic, message)
         with fork_lock():  # so that a signal handler sees that it interrupts this
-            courier.wake()
+            relay.wake()
 
     def flush(self, timeout: Duration | None = None) -> bool:
         """Wait until all that waits now is with the daemon, or set aside. False after `timeout`."""
-        return self._own_courier().wait(math.inf if timeout is None else seconds(timeout), math.inf)
+        return self._own_relay().wait(math.inf if timeout is None else seconds(timeout), math.inf)
 
     def pending(self) -> int:
         """How many messages wait, of all processes."""
@@ -51,13 +51,13 @@ class Outbox:
 
     def refused(self, limit: int = 100) -> list[StoredMessage]:
         """The oldest messages that the daemon turned down for good, each with its `reason`."""
-        return [_shown(entry, reason) for entry, reason in self._spool.refused(limit)]
+        return [_as_stored_message(entry, reason) for entry, reason in self._spool.refused(limit)]
 
     def retry_refused(self) -> int:
         """Queue them again, behind what waits, and return how many."""
-        courier = self._own_courier()
+        relay = self._own_relay()
         count = self._spool.clear_refused(requeue=True)
-        courier.wake()
+        relay.wake()
         return count
 
     def discard_refused(self) -> int:
@@ -67,9 +67,9 @@ class Outbox:
         """Sends on for a few seconds, if the daemon takes messages. The rest stays in the folder."""
         self._is_closed = True
         if interrupts_use():
-            self._courier.abandon()
+            self._relay.abandon()
         else:
-            self._courier.close()
+            self._relay.close()
             self._spool.disconnect()
 
     def __enter__(self) -> Self:
@@ -78,18 +78,18 @@ class Outbox:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _own_courier(self) -> Courier:
+    def _own_relay(self) -> OutboxRelay:
         """No thread survives a fork."""
         with fork_lock():
             if self._is_closed:
                 raise Closed("the outbox is closed")
-            if self._courier.pid != os.getpid():
-                self._start_courier()
-            return self._courier
+            if self._relay.pid != os.getpid():
+                self._start_relay()
+            return self._relay
 
-    def _start_courier(self) -> None:
-        self._courier = Courier(self._spool, self._endpoint)
-        weakref.finalize(self, self._courier.abandon).atexit = False
+    def _start_relay(self) -> None:
+        self._relay = OutboxRelay(self._spool, self._endpoint)
+        weakref.finalize(self, self._relay.abandon).atexit = False
 
 
 def _check(topic: str, message: bytes) -> None:
@@ -104,6 +104,6 @@ def _check(topic: str, message: bytes) -> None:
         raise Refused(Code.INVALID, str(error)) from None
 
 
-def _shown(entry: Entry, reason: str) -> StoredMessage:
+def _as_stored_message(entry: Entry, reason: str) -> StoredMessage:
     fields = {**json.decode(entry.message), "Offset": 0, "Reason": reason}
     return StoredMessage(entry.topic, convert(fields, Fields))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 from msgspec import DecodeError, Struct, msgpack, structs
 from persistqueue import Empty, SQLiteQueue
 
-from ppmq.client.commands import unique_name
+from ppmq.client.core.commands import unique_name
 from ppmq.protocol.errors import Error
 
 _DATABASE = "outbox.db"
@@ -87,7 +87,7 @@ class Spool:
         self.folder = folder
         self._queue: _Queue | None = None
         self._inode = 0
-        self._turn: int | None = None
+        self._send_lock_fd: int | None = None
         self._pid = self._sequence = 0
         self._producer = ""
         with self._opened():
@@ -163,19 +163,19 @@ class Spool:
             return queue.sql.execute("DELETE FROM refused").rowcount
 
     @contextlib.contextmanager
-    def turn_to_send(self) -> Iterator[bool]:
+    def send_lock(self) -> Iterator[bool]:
         """Whether this one may send now. One at a time does, which keeps the order."""
         try:
             with _lock, self._errors():
-                self._turn = self._lock_file("send.lock")
+                self._send_lock_fd = self._lock_file("send.lock")
                 try:
-                    fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(self._send_lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    self._end_turn()
-            yield self._turn is not None
+                    self._release_send_lock()
+            yield self._send_lock_fd is not None
         finally:
             with _lock:
-                self._end_turn()
+                self._release_send_lock()
 
     def disconnect(self) -> None:
         """The next call connects again."""
@@ -184,10 +184,10 @@ class Spool:
             if queue is not None:
                 queue.close()
 
-    def _end_turn(self) -> None:
-        turn, self._turn = self._turn, None
-        if turn is not None:
-            os.close(turn)
+    def _release_send_lock(self) -> None:
+        descriptor, self._send_lock_fd = self._send_lock_fd, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[_Queue]:
@@ -264,7 +264,7 @@ def _in_child() -> None:
     global _lock
     _lock = threading.RLock()
     for spool in _spools:
-        spool._end_turn()
+        spool._release_send_lock()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_in_child)

@@ -8,10 +8,10 @@ import socket
 
 from msgspec import DecodeError
 
+from ppmq.client.core.channel import Reply
 from ppmq.client.errors import Unavailable
-from ppmq.client.session import Reply
-from ppmq.client.worker.intake import Delivery, Intake, Taker, decode_delivery
-from ppmq.client.worker.line import Line, log
+from ppmq.client.worker.daemon_connection import DaemonConnection, log
+from ppmq.client.worker.sources import Delivery, JobSink, JobSource, decode_delivery
 from ppmq.protocol.errors import Error, Refused, quoted
 
 _FIRST_FD = 3
@@ -38,11 +38,13 @@ def activated_listener() -> socket.socket | None:
     raise Error("a worker's socket unit needs one ListenStream= with a path, and Accept=no")
 
 
-class Activated(Intake):
-    def __init__(self, line: Line, topic: str | None, taker: Taker, listener: socket.socket) -> None:
-        super().__init__(line, topic, taker)
+class ActivationSource(JobSource):
+    def __init__(
+        self, daemon: DaemonConnection, topic: str | None, sink: JobSink, listener: socket.socket
+    ) -> None:
+        super().__init__(daemon, topic, sink)
         self._listener = listener
-        self._links: dict[socket.socket, asyncio.Task[None]] = {}
+        self._connections: dict[socket.socket, asyncio.Task[None]] = {}
 
     async def open(self) -> None:
         await super().open()
@@ -51,84 +53,86 @@ class Activated(Intake):
     def set_window(self, count: int) -> None:
         """The subscriber's BatchSize and MaxInFlight say how much the daemon sends."""
 
-    async def hand_back(self) -> None:
+    async def requeue_unacked(self) -> None:
         """A closed link costs an attempt of all that the daemon wrote to it, read or not.
 
         So first its writes are made to fail, and CONNECT then takes back what it has written. Its next dial
         waits in systemd's socket for the next run.
         """
         asyncio.get_running_loop().remove_reader(self._listener)
-        links = [link.dup() for link in self._links]  # these stay open when the readers have ended
+        connections = [
+            connection.dup() for connection in self._connections
+        ]  # these stay open when the readers have ended
         try:
-            for link in links:
-                link.shutdown(socket.SHUT_RD)
-            for task in self._links.values():
+            for connection in connections:
+                connection.shutdown(socket.SHUT_RD)
+            for task in self._connections.values():
                 task.cancel()
-            await self._line.ask("CONNECT")
+            await self._daemon.request("CONNECT")
         finally:
-            for link in links:
-                link.shutdown(socket.SHUT_RDWR)
-                link.close()
+            for connection in connections:
+                connection.shutdown(socket.SHUT_RDWR)
+                connection.close()
 
     def pushed(self, line: bytes) -> None:
         """This connection has not subscribed, so nothing comes on it."""
 
-    def _greeting(self) -> Reply:
+    def _opening_frame(self) -> Reply:
         return {}
 
     def _disconnected(self) -> None:
         """Acks may be lost, and only the end of its link makes the daemon send their messages again."""
-        for link in self._links:
-            link.shutdown(socket.SHUT_RDWR)
-            self._taker.lose(link)
+        for connection in self._connections:
+            connection.shutdown(socket.SHUT_RDWR)
+            self._sink.lose(connection)
 
     def _accept(self) -> None:
         try:
-            link, _ = self._listener.accept()
+            connection, _ = self._listener.accept()
         except BlockingIOError:
             return
         except OSError as error:
             asyncio.get_running_loop().remove_reader(self._listener)
-            self._taker.fail(Error(f"cannot accept the daemon's connection: {error.strerror}"))
+            self._sink.fail(Error(f"cannot accept the daemon's connection: {error.strerror}"))
         else:
-            self._links[link] = asyncio.create_task(self._read(link))
+            self._connections[connection] = asyncio.create_task(self._read(connection))
 
-    async def _read(self, link: socket.socket) -> None:
-        reader, writer = await asyncio.open_unix_connection(sock=link.dup(), limit=_LINE_BYTES)
+    async def _read(self, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=connection.dup(), limit=_LINE_BYTES)
         try:
             while (line := await reader.readline()).endswith(b"\n"):
-                await self._deliver(decode_delivery(line), link)
-            link.shutdown(socket.SHUT_RDWR)
+                await self._deliver(decode_delivery(line), connection)
+            connection.shutdown(socket.SHUT_RDWR)
         except (DecodeError, ValueError, OSError, Unavailable) as error:
             log.warning("dropped a connection to the worker's socket: %s", type(error).__name__)
-            link.shutdown(socket.SHUT_RDWR)  # closing is not enough, for the children have it open too
+            connection.shutdown(socket.SHUT_RDWR)  # closing is not enough, for the children have it open too
         finally:
-            del self._links[link]
+            del self._connections[connection]
             writer.close()
-            link.close()
-            self._taker.lose(link)
+            connection.close()
+            self._sink.lose(connection)
 
-    async def _deliver(self, delivery: Delivery, link: socket.socket) -> None:
+    async def _deliver(self, delivery: Delivery, connection: socket.socket) -> None:
         try:
             self._check(delivery)
             # A pushed frame has no epoch. The answer is that of its sender if the link has outlived it.
-            delivery.epoch = (await self._line.ask("READ", topic=delivery.topic, limit=0))["epoch"]
+            delivery.epoch = (await self._daemon.request("READ", topic=delivery.topic, limit=0))["epoch"]
         except Unavailable:
             raise
         except Error as error:
             if not (isinstance(error, Refused) and error.code == "unknown_topic"):
-                self._taker.fail(error)
+                self._sink.fail(error)
             return
         hung_up = select.poll()
-        hung_up.register(link, select.POLLHUP)
+        hung_up.register(connection, select.POLLHUP)
         if not hung_up.poll(0):
             for job in delivery.jobs():
-                self._taker.take(job, link)
+                self._sink.take(job, connection)
 
     def _check(self, delivery: Delivery) -> None:
-        if delivery.subscriber != self._line.subscriber:
+        if delivery.subscriber != self._daemon.subscriber:
             raise Error(
-                f"the worker is subscriber {quoted(self._line.subscriber)}, "
+                f"the worker is subscriber {quoted(self._daemon.subscriber)}, "
                 f"but listens on the Socket of {quoted(delivery.subscriber)}"
             )
         if self._topic not in (None, delivery.topic):

@@ -4,30 +4,32 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from ppmq.client.commands import unique_name
+from ppmq.client.core.commands import unique_name
 from ppmq.client.messages import seconds
 from ppmq.client.worker.claims import Claims, DaemonClaims, State, StoredClaims
+from ppmq.client.worker.config import WorkerConfig
+from ppmq.client.worker.daemon_connection import DaemonConnection, describe_job, log
 from ppmq.client.worker.job import Job
-from ppmq.client.worker.line import Line, log, named
 from ppmq.client.worker.outcomes import Failed, Outcome, Returned
-from ppmq.client.worker.plan import Plan
 from ppmq.client.worker.pool import Pool
-from ppmq.client.worker.runner import Then
+from ppmq.client.worker.runner import Continuation
 from ppmq.protocol.errors import Error, Refused
 
 _FINISH_PAUSE_SECONDS = 1.0
 
 
 class Attempts:
-    def __init__(self, plan: Plan, handler: Callable[[Job], object], is_async: bool, line: Line) -> None:
+    def __init__(
+        self, config: WorkerConfig, handler: Callable[[Job], object], is_async: bool, daemon: DaemonConnection
+    ) -> None:
         self._handler = handler
-        self._pool = Pool(self._in_child, is_async, plan.timeout_seconds)
+        self._pool = Pool(self._in_child, is_async, config.timeout_seconds)
         self._name = unique_name()
         self._claims: Claims | None = None
         self._is_done = None
-        if settings := plan.idempotent:
+        if settings := config.idempotent:
             store = settings.store
-            self._claims = DaemonClaims(settings, line) if store is None else StoredClaims(settings, store)
+            self._claims = DaemonClaims(settings, daemon) if store is None else StoredClaims(settings, store)
             self._is_done, self._renew_seconds = settings.is_done, seconds(settings.lease) / 3
         self.is_stopping = False
 
@@ -64,13 +66,15 @@ class Attempts:
     def _in_child(self, job: Job) -> object:
         """The handler's result stays here, for it may not be fit to send."""
         done = self._is_done(job) if self._is_done else False
-        return Then(done, lambda done: None if done else Then(self._handler(job), lambda _: None))
+        return Continuation(
+            done, lambda done: None if done else Continuation(self._handler(job), lambda _: None)
+        )
 
     async def _acquire(self, claims: Claims, job: Job, holder: str) -> State | None:
         try:
             return await claims.acquire(job, holder)
         except Error as error:
-            log.warning("cannot acquire the id of %s: %s", named(job), error)
+            log.warning("cannot acquire the id of %s: %s", describe_job(job), error)
             return None
 
     async def _renew(self, claims: Claims, job: Job, holder: str, ended: asyncio.Event) -> None:
@@ -80,14 +84,14 @@ class Attempts:
                     await ended.wait()
                     return
             if await self._acquire(claims, job, holder) in ("busy", "done"):
-                log.warning("the lease of %s ran out, and another worker took its id", named(job))
+                log.warning("the lease of %s ran out, and another worker took its id", describe_job(job))
                 return
 
     async def _release(self, claims: Claims, job: Job, holder: str) -> None:
         try:
             await claims.release(job, holder)
         except Error as error:
-            log.warning("the id of %s stays taken until its lease runs out: %s", named(job), error)
+            log.warning("the id of %s stays taken until its lease runs out: %s", describe_job(job), error)
 
     async def _finish(self, claims: Claims, job: Job, holder: str) -> None:
         """The work is done, so this outlasts a daemon or a store that is down."""
@@ -95,7 +99,7 @@ class Attempts:
             try:
                 return await claims.finish(job, holder)
             except Error as error:
-                log.warning("cannot mark the id of %s as done: %s", named(job), error)
+                log.warning("cannot mark the id of %s as done: %s", describe_job(job), error)
                 if self.is_stopping or isinstance(error, Refused):
                     return None
             await asyncio.sleep(_FINISH_PAUSE_SECONDS)

@@ -13,15 +13,15 @@ from ppmq.protocol.errors import Error
 _CANCEL_SECONDS = 1.0  # for an async handler to clean up after its timeout
 _EXIT_SECONDS = 1.0
 
-_lifelines: set[int] = set()  # a child lives as long as any process has its pipe's writing end open
+_liveness_fds: set[int] = set()  # a child lives as long as any process has its pipe's writing end open
 
 
-def _drop_lifelines() -> None:
-    while _lifelines:
-        os.close(_lifelines.pop())
+def _close_liveness_fds() -> None:
+    while _liveness_fds:
+        os.close(_liveness_fds.pop())
 
 
-os.register_at_fork(after_in_child=_drop_lifelines)
+os.register_at_fork(after_in_child=_close_liveness_fds)
 
 
 class Child:
@@ -37,7 +37,7 @@ class Child:
             self._fork(function)
         except OSError as error:
             raise Error(f"cannot start a process for the handler: {error.strerror}") from None
-        self._streams = asyncio.create_task(asyncio.open_unix_connection(sock=self._channel))
+        self._streams = asyncio.create_task(asyncio.open_unix_connection(sock=self._ipc_socket))
         self.ended = asyncio.create_task(self._watch())
 
     async def call(self, argument: object, timeout_seconds: float | None) -> Outcome | None:
@@ -64,30 +64,30 @@ class Child:
     async def close(self) -> None:
         """An idle child gets a moment to exit by itself."""
         if self.is_alive and not self._calls:
-            self._channel.shutdown(socket.SHUT_WR)
+            self._ipc_socket.shutdown(socket.SHUT_WR)
             await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
         self._kill()
         await self.ended
 
     def _fork(self, function: runner.Function) -> None:
-        self._channel, their_channel = socket.socketpair()
-        their_lifeline, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
+        self._ipc_socket, child_socket = socket.socketpair()
+        child_liveness_fd, self._liveness_fd = os.pipe()
+        _liveness_fds.add(self._liveness_fd)
         runner.flush_output()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, runner.STOP_SIGNALS)
         try:
             self._pid = os.fork()
             if not self._pid:
-                runner.serve(function, self._is_async, their_channel, their_lifeline)
+                runner.serve(function, self._is_async, child_socket, child_liveness_fd)
             self._pidfd = os.pidfd_open(self._pid)
         except OSError:
-            self._channel.close()
-            self._cut_lifeline()
+            self._ipc_socket.close()
+            self._close_liveness_fd()
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-            their_channel.close()
-            os.close(their_lifeline)
+            child_socket.close()
+            os.close(child_liveness_fd)
 
     async def _watch(self) -> None:
         loop, exited = asyncio.get_running_loop(), asyncio.Event()
@@ -97,7 +97,7 @@ class Child:
             loop.remove_reader(self._pidfd)
             exited.set()
             if not writer.is_closing():
-                self._channel.shutdown(socket.SHUT_RD)  # a process that it forked may still hold its end
+                self._ipc_socket.shutdown(socket.SHUT_RD)  # a process that it forked may still hold its end
 
         loop.add_reader(self._pidfd, on_exit)
         while answer := await runner.read_packed(reader):
@@ -107,7 +107,7 @@ class Child:
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         writer.transport.abort()
         os.close(self._pidfd)
-        self._cut_lifeline()
+        self._close_liveness_fd()
         crash = None if self._overdue else failed(f"the handler's process {describe_exit(status)}")
         for number, call in self._calls.items():
             call.set_result(self._overdue.get(number, crash) if len(self._calls) == 1 else None)
@@ -120,6 +120,6 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # it has no group yet
                 os.killpg(self._pid, signal.SIGKILL)
 
-    def _cut_lifeline(self) -> None:
-        _lifelines.remove(self._lifeline)
-        os.close(self._lifeline)
+    def _close_liveness_fd(self) -> None:
+        _liveness_fds.remove(self._liveness_fd)
+        os.close(self._liveness_fd)

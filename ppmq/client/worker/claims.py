@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ppmq.client.messages import Duration, duration_text, seconds
+from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.client.worker.job import Job, sendable_seconds
-from ppmq.client.worker.line import Line
 from ppmq.client.worker.outcomes import Failed
 from ppmq.client.worker.pool import Pool
-from ppmq.client.worker.runner import Then
+from ppmq.client.worker.runner import Continuation
 from ppmq.protocol.errors import Code, Error, Refused
 
 State = Literal["acquired", "busy", "done"]
@@ -64,23 +64,25 @@ class Claims(Protocol):
 
 
 class DaemonClaims:
-    def __init__(self, settings: Idempotent, line: Line) -> None:
+    def __init__(self, settings: Idempotent, daemon: DaemonConnection) -> None:
         self._lease, self._remember = duration_text(settings.lease), duration_text(settings.remember)
-        self._line = line
+        self._daemon = daemon
 
     async def acquire(self, job: Job, holder: str) -> State:
-        reply = await self._line.ask("ACQUIRE", topic=job.topic, claim=job.id, holder=holder, ttl=self._lease)
+        reply = await self._daemon.request(
+            "ACQUIRE", topic=job.topic, claim=job.id, holder=holder, ttl=self._lease
+        )
         state: State = reply["state"]
         return state
 
     async def finish(self, job: Job, holder: str) -> None:
         ack = {"epoch": job.epoch, "acks": [job.offset]}
-        await self._line.ask(
+        await self._daemon.request(
             "FINISH", topic=job.topic, claim=job.id, holder=holder, ttl=self._remember, **ack
         )
 
     async def release(self, job: Job, holder: str) -> None:
-        await self._line.ask("RELEASE", topic=job.topic, claim=job.id, holder=holder)
+        await self._daemon.request("RELEASE", topic=job.topic, claim=job.id, holder=holder)
 
     async def close(self) -> None:
         """The line is the supervisor's."""
@@ -93,7 +95,7 @@ class StoredClaims:
         self._lease_seconds, self._remember_seconds = seconds(settings.lease), seconds(settings.remember)
         self._store = store
         self._pool = Pool(self._in_child, False, _STORE_SECONDS)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def acquire(self, job: Job, holder: str) -> State:
         answer = await self._call("acquire", job.id, holder, self._lease_seconds)
@@ -112,14 +114,14 @@ class StoredClaims:
         await self._pool.close()
 
     async def _call(self, method: str, *arguments: object) -> object:
-        async with self._turn:
+        async with self._lock:
             outcome = await self._pool.call((method, arguments))
         if isinstance(outcome, Failed):
             raise Error(f"the store's {method} failed: {outcome.summary}")
         return outcome.value
 
     def _in_child(self, call: tuple[str, tuple[object, ...]]) -> object:
-        return Then(
+        return Continuation(
             getattr(self._store, call[0])(*call[1]),
             lambda answer: answer if isinstance(answer, str) else None,
         )

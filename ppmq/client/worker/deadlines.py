@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 
+from ppmq.client.core.channel import Reply
 from ppmq.client.errors import Unavailable
-from ppmq.client.session import Reply
-from ppmq.client.worker.line import Line
+from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.protocol.errors import Code, Error, Refused
 
 _FIRST_SECONDS = 0.05  # quicker handlers cost no EXTEND
@@ -14,9 +14,11 @@ _GONE = (Code.UNKNOWN_TOPIC, Code.UNKNOWN_SUBSCRIBER)
 
 
 class Deadlines:
-    def __init__(self, line: Line, topic: str, epoch: str, on_gone: Callable[[int], None]) -> None:
+    def __init__(
+        self, daemon: DaemonConnection, topic: str, epoch: str, on_gone: Callable[[int], None]
+    ) -> None:
         """`on_gone` hears of an offset that is no longer in flight here: it has expired, for one."""
-        self._line = line
+        self._daemon = daemon
         self._queue = {"topic": topic, "epoch": epoch}
         self._on_gone = on_gone
         self._offsets: dict[int, object] = {}  # each with a token of its delivery
@@ -61,10 +63,10 @@ class Deadlines:
         return float(reply["timeout"])
 
     async def _extend(self, offsets: Iterable[int]) -> Reply:
-        if not self._line.session.ready:
+        if not self._daemon.channel.ready:
             raise Unavailable("there is no connection")
         try:
-            return await self._line.ask("EXTEND", keys=list(offsets), **self._queue)
+            return await self._daemon.request("EXTEND", keys=list(offsets), **self._queue)
         except Refused as refusal:
             if refusal.code not in _GONE:
                 raise

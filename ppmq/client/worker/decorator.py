@@ -10,8 +10,8 @@ from typing import Generic, ParamSpec, TypeVar
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.messages import Duration, seconds
 from ppmq.client.worker.claims import Idempotent
+from ppmq.client.worker.config import RetryFunction, WorkerConfig
 from ppmq.client.worker.job import Job
-from ppmq.client.worker.plan import Plan, RetryFunction
 from ppmq.client.worker.supervisor import Supervisor
 from ppmq.protocol.errors import Code, Refused, quoted
 
@@ -51,7 +51,7 @@ class Worker:
             raise _invalid("retry must be a function of the attempt, such as lambda attempt: 2**attempt")
         if not isinstance(idempotent, bool | Idempotent):
             raise _invalid("idempotent must be True, False or a ppmq.Idempotent")
-        self._plan = Plan(
+        self._config = WorkerConfig(
             topic,
             subscriber,
             concurrency,
@@ -61,13 +61,13 @@ class Worker:
         )
 
     def __call__(self, function: Callable[P, R]) -> "Handler[P, R]":
-        return Handler(self._plan, function)
+        return Handler(self._config, function)
 
 
 class Handler(Generic[P, R]):
     """A decorated function. Calling it calls the function and nothing else."""
 
-    def __init__(self, plan: Plan, function: Callable[P, R]) -> None:
+    def __init__(self, config: WorkerConfig, function: Callable[P, R]) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise _invalid("a handler must not yield: calling it would do none of its work")
         try:
@@ -75,7 +75,7 @@ class Handler(Generic[P, R]):
         except TypeError:
             raise _invalid("a handler must be a function that takes one argument, the job") from None
         functools.update_wrapper(self, function)
-        self._plan = plan
+        self._config = config
         self._function: Callable[..., R] = function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -88,7 +88,7 @@ class Handler(Generic[P, R]):
             raise _invalid("run() blocks and has an event loop of its own; call it outside async code")
         is_async = inspect.iscoroutinefunction(self._function)
         idle_seconds = None if idle is None else seconds(idle)
-        Supervisor(self._plan, self._function, is_async, find_endpoint(address), idle_seconds).run()
+        Supervisor(self._config, self._function, is_async, find_endpoint(address), idle_seconds).run()
 
 
 def _invalid(message: str) -> Refused:

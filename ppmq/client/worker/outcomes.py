@@ -18,13 +18,15 @@ class Failed(NamedTuple):
     reason: str  # for the dead letter, which holds the payload anyway
     delay_seconds: float | None = None
     dead: bool = False
-    excuse: Literal["cannot start", "terminated"] | None = None  # why the message may not be to blame
+    not_an_attempt_reason: Literal["cannot start", "terminated"] | None = (
+        None  # why the message may not be to blame
+    )
 
 
 Outcome = Returned | Failed
 
 
-class Failure(Exception):
+class HandlerError(Exception):
     """One of ppmq's own handlers has failed, and says how."""
 
     def __init__(self, failed: Failed) -> None:
@@ -40,7 +42,7 @@ def raised(error: BaseException) -> Failed:
     """An exception's text often quotes its input, so the log gets only its type and its place."""
     if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:  # as a TaskGroup wraps it
         return raised(error.exceptions[0])
-    if isinstance(error, Failure):
+    if isinstance(error, HandlerError):
         return error.failed
     if isinstance(error, Retry):
         return failed("the handler asked for a retry")._replace(delay_seconds=error.delay)

@@ -17,7 +17,7 @@ class Pool:
         self._children: set[Child] = set()
         self._idle: list[Child] = []
         self._shared: Child | None = None
-        self._suspects_turn = asyncio.Lock()
+        self._solo_retry_lock = asyncio.Lock()
 
     async def call(self, argument: object) -> Outcome:
         if not self._is_async:
@@ -27,7 +27,7 @@ class Pool:
         if outcome := await self._shared.call(argument, self._timeout_seconds):
             return outcome
         # One of several calls has crashed or blocked the process. Alone, only that one will do so again.
-        async with self._suspects_turn:
+        async with self._solo_retry_lock:
             return await self._call_alone(argument)
 
     async def close(self) -> None:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 
 from ppmq.client.worker.job import Job
-from ppmq.client.worker.outcomes import Failure, describe_exit, failed
+from ppmq.client.worker.outcomes import HandlerError, describe_exit, failed
 
 
 def run_program(command: Sequence[str], job: Job) -> None:
@@ -23,10 +23,14 @@ def run_program(command: Sequence[str], job: Job) -> None:
             hint = "; a script needs a first line such as #!/bin/sh" if error.errno == errno.ENOEXEC else ""
             failure = failed(f"cannot run the command: {error.strerror}{hint}")
             is_messages_fault = error.errno == errno.E2BIG  # its tags do not fit into the environment
-            raise Failure(failure._replace(excuse=None if is_messages_fault else "cannot start")) from None
+            raise HandlerError(
+                failure._replace(not_an_attempt_reason=None if is_messages_fault else "cannot start")
+            ) from None
     if status:
         failure = failed(f"the command {describe_exit(status)}")._replace(dead=status == os.EX_DATAERR)
-        raise Failure(failure._replace(excuse="terminated" if status == -signal.SIGTERM else None))
+        raise HandlerError(
+            failure._replace(not_an_attempt_reason="terminated" if status == -signal.SIGTERM else None)
+        )
 
 
 def _variables(job: Job) -> dict[bytes, bytes]:

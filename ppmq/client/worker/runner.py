@@ -38,7 +38,7 @@ async def read_packed(reader: asyncio.StreamReader) -> tuple[int, Any] | None:
     return number, value
 
 
-class Then(NamedTuple):
+class Continuation(NamedTuple):
     """A function's way to go on with `step(result)`, after awaiting the result if it needs that.
 
     So a plain handler runs outside any event loop, as Django's ORM and `asyncio.run` demand.
@@ -54,18 +54,18 @@ def flush_output() -> None:
             stream.flush()
 
 
-def serve(function: Function, is_async: bool, channel: socket.socket, lifeline: int) -> NoReturn:
+def serve(function: Function, is_async: bool, ipc_socket: socket.socket, liveness_fd: int) -> NoReturn:
     """Call this straight after the fork, with the stop signals blocked."""
     status = 1
     try:
         _leave_signals_to_supervisor()
-        _die_with_supervisor(lifeline)
+        _die_with_supervisor(liveness_fd)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         if is_async:
-            asyncio.run(_serve_together(function, channel))
+            asyncio.run(_serve_concurrently(function, ipc_socket))
         else:
-            _serve_in_turn(function, channel)
+            _serve_sequentially(function, ipc_socket)
         status = 0
     except BaseException as error:
         traceback.print_tb(error.__traceback__)
@@ -87,20 +87,20 @@ def _leave_signals_to_supervisor() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _die_with_supervisor(lifeline: int) -> None:
+def _die_with_supervisor(liveness_fd: int) -> None:
     """When the pipe's other end closes, the kernel kills this group, with all that the handler started."""
     os.setsid()
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(liveness_fd, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(liveness_fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(liveness_fd, fcntl.F_SETFL, os.O_ASYNC)
     closed = select.poll()
-    closed.register(lifeline)
+    closed.register(liveness_fd)
     if closed.poll(0):
         os._exit(1)
 
 
-def _serve_in_turn(function: Function, channel: socket.socket) -> None:
-    requests, loop, pid = channel.makefile("rb"), asyncio.Runner(), os.getpid()
+def _serve_sequentially(function: Function, ipc_socket: socket.socket) -> None:
+    requests, loop, pid = ipc_socket.makefile("rb"), asyncio.Runner(), os.getpid()
     while requests.read(_LENGTH.size):
         number, argument = pickle.load(requests)
         outcome: Outcome
@@ -111,11 +111,11 @@ def _serve_in_turn(function: Function, channel: socket.socket) -> None:
             outcome = raised(error)
         _end_if_forked(pid, SystemExit())
         flush_output()
-        channel.sendall(packed(number, outcome))
+        ipc_socket.sendall(packed(number, outcome))
 
 
-async def _serve_together(function: Function, channel: socket.socket) -> None:
-    reader, writer = await asyncio.open_unix_connection(sock=channel)
+async def _serve_concurrently(function: Function, ipc_socket: socket.socket) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=ipc_socket)
     tasks: dict[int, asyncio.Task[None]] = {}
     pid = os.getpid()
 
@@ -151,12 +151,12 @@ def _end_if_forked(pid: int, ending: BaseException) -> None:
 
 def _finished(result: object, loop: asyncio.Runner) -> object:
     """A plain decorator may hide an async function, whose work must not be acknowledged undone."""
-    while isinstance(result, Then):
+    while isinstance(result, Continuation):
         result = result.step(_finished(result.result, loop))
     return loop.run(_awaited(result)) if inspect.isawaitable(result) else result
 
 
 async def _awaited(result: object) -> object:
-    while isinstance(result, Then):
+    while isinstance(result, Continuation):
         result = result.step(await _awaited(result.result))
     return await result if inspect.isawaitable(result) else result

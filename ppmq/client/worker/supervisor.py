@@ -10,31 +10,31 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ppmq.client.endpoint import Endpoint
-from ppmq.client.worker.activation import Activated, activated_listener
+from ppmq.client.worker.activation import ActivationSource, activated_listener
 from ppmq.client.worker.attempts import Attempts
+from ppmq.client.worker.config import WorkerConfig
+from ppmq.client.worker.daemon_connection import DaemonConnection, describe_job, log
 from ppmq.client.worker.deadlines import Deadlines
-from ppmq.client.worker.intake import Intake, Subscribed
 from ppmq.client.worker.job import Job
-from ppmq.client.worker.line import Line, log, named
 from ppmq.client.worker.outcomes import Failed, Outcome
-from ppmq.client.worker.plan import Plan
 from ppmq.client.worker.runner import STOP_SIGNALS
+from ppmq.client.worker.sources import JobSource, SubscriptionSource
 from ppmq.protocol.errors import Error
 
 _ACTIVATED_IDLE_SECONDS = 60.0
 _FIRST_BUSY_SECONDS, _LONGEST_BUSY_SECONDS = 0.05, 1.0
-_ECHO_SECONDS = 0.5  # wrappers such as timeout(1) pass one signal on twice
-_MOST_PARKED = 100  # jobs with a busy id, for which others are fetched
+_REPEATED_SIGNAL_SECONDS = 0.5  # wrappers such as timeout(1) pass one signal on twice
+_MOST_AWAITING_CLAIM = 100  # jobs with a busy id, for which others are fetched
 _MOST_UNACKED = 10_000
 _MOST_TOPICS = 100  # past this, those with no message here are forgotten
 
-_Place = tuple[str, str, int]  # topic, epoch and offset
+_MessageRef = tuple[str, str, int]  # topic, epoch and offset
 
 
 @dataclass(eq=False)
 class _Held:
     job: Job
-    source: object | None  # None while it is not in flight here, as after a lost connection
+    connection: object | None  # None while it is not in flight here, as after a lost connection
     is_running: bool = False
     task: asyncio.Task[None] = field(init=False)
 
@@ -42,7 +42,7 @@ class _Held:
 class Supervisor:
     def __init__(
         self,
-        plan: Plan,
+        config: WorkerConfig,
         handler: Callable[[Job], object],
         is_async: bool,
         endpoint: Endpoint,
@@ -50,22 +50,22 @@ class Supervisor:
         count: int | None = None,
     ) -> None:
         """It stops after `idle_seconds` without a message, or once it has made `count` attempts."""
-        self._plan = plan
-        self._line = Line(endpoint, plan.subscriber)
-        self._attempts = Attempts(plan, handler, is_async, self._line)
-        self._intake: Intake
+        self._config = config
+        self._daemon = DaemonConnection(endpoint, config.subscriber)
+        self._attempts = Attempts(config, handler, is_async, self._daemon)
+        self._source: JobSource
         if listener := activated_listener():
-            self._intake = Activated(self._line, plan.topic, self, listener)
+            self._source = ActivationSource(self._daemon, config.topic, self, listener)
             idle_seconds = _ACTIVATED_IDLE_SECONDS if idle_seconds is None else idle_seconds
         else:
-            self._intake = Subscribed(self._line, plan.topic, self)
+            self._source = SubscriptionSource(self._daemon, config.topic, self)
         self._idle_seconds = idle_seconds
         self._attempts_left = math.inf if count is None else count
-        self._slots = asyncio.Semaphore(plan.concurrency)
-        self._held: dict[_Place, _Held] = {}
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._held: dict[_MessageRef, _Held] = {}
         self._deadlines: dict[tuple[str, str], Deadlines] = {}
-        self._unacked: dict[_Place, None] = {}  # done while not in flight, oldest first
-        self._running = self._parked = 0
+        self._unacked: dict[_MessageRef, None] = {}  # done while not in flight, oldest first
+        self._running = self._awaiting_claim = 0
         self._changed = asyncio.Event()
         self._is_stopping = count == 0
         self._signals: dict[int, float] = {}  # when each first came
@@ -85,23 +85,23 @@ class Supervisor:
 
     # As the intake's taker
 
-    def take(self, job: Job, source: object) -> None:
-        place = (job.topic, job.epoch, job.offset)
-        if place in self._unacked:
-            del self._unacked[place]
+    def take(self, job: Job, connection: object) -> None:
+        ref = (job.topic, job.epoch, job.offset)
+        if ref in self._unacked:
+            del self._unacked[ref]
             self._ack(job)
             return
-        if held := self._held.get(place):  # it has come again while it is still here
-            held.job, held.source = job, source
+        if held := self._held.get(ref):  # it has come again while it is still here
+            held.job, held.connection = job, connection
         else:
-            held = self._held[place] = _Held(job, source)
+            held = self._held[ref] = _Held(job, connection)
             held.task = asyncio.create_task(self._work(held))
-            held.task.add_done_callback(self._note_fault)
+            held.task.add_done_callback(self._fail_if_raised)
         self._deadlines_of(job).add(job.offset)
         self.wake()
 
-    def lose(self, source: object) -> None:
-        for held in [held for held in self._held.values() if held.source is source]:
+    def lose(self, connection: object) -> None:
+        for held in [held for held in self._held.values() if held.connection is connection]:
             self._lose(held)
 
     def fail(self, error: BaseException) -> None:
@@ -117,8 +117,8 @@ class Supervisor:
         for number in stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         self._set_window()
-        opening = asyncio.create_task(self._intake.open())
-        opening.add_done_callback(self._note_fault)
+        opening = asyncio.create_task(self._source.open())
+        opening.add_done_callback(self._fail_if_raised)
         try:
             await self._until_stopped()
             while self._running and not self._is_killing:
@@ -131,11 +131,11 @@ class Supervisor:
             await self._attempts.close()
             for deadlines in self._deadlines.values():
                 deadlines.task.cancel()
-            await self._hand_back()
+            await self._requeue_unacked()
 
     async def _until_stopped(self) -> None:
         while not self._is_stopping:
-            is_idle = self._intake.is_connected and not self._held
+            is_idle = self._source.is_connected and not self._held
             if not await self._next_change(self._idle_seconds if is_idle else None):
                 self._stop()
 
@@ -146,20 +146,20 @@ class Supervisor:
                 await self._changed.wait()
         return self._changed.is_set()
 
-    async def _hand_back(self) -> None:
+    async def _requeue_unacked(self) -> None:
         try:
-            if self._line.session.ready:
-                await self._intake.hand_back()
+            if self._daemon.channel.ready:
+                await self._source.requeue_unacked()
         except Error as error:
             if not self._error:
                 log.warning("the last messages may come again: %s", error)
         finally:
-            self._line.close()
+            self._daemon.close()
 
     def _on_signal(self, number: int) -> None:
         now = time.monotonic()
         if self._signals:
-            self._is_killing |= now - self._signals.get(number, -math.inf) > _ECHO_SECONDS
+            self._is_killing |= now - self._signals.get(number, -math.inf) > _REPEATED_SIGNAL_SECONDS
         elif self._running:
             log.info("stopping after %d running handlers; a second signal kills them", self._running)
         self._signals.setdefault(number, now)
@@ -170,29 +170,33 @@ class Supervisor:
         self._set_window()
         self.wake()
 
-    def _note_fault(self, task: asyncio.Task[None]) -> None:
+    def _fail_if_raised(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self.fail(error)
 
     def _set_window(self) -> None:
-        room = 0 if self._is_stopping else self._plan.concurrency + min(self._parked, _MOST_PARKED)
-        self._intake.set_window(int(min(room, self._attempts_left + self._running)))
+        room = (
+            0
+            if self._is_stopping
+            else self._config.concurrency + min(self._awaiting_claim, _MOST_AWAITING_CLAIM)
+        )
+        self._source.set_window(int(min(room, self._attempts_left + self._running)))
 
     # A message's life
 
     async def _work(self, held: _Held) -> None:
         """What the worker does not begin stays held, with its deadline extended, until it is handed back."""
-        is_parked, pause_seconds = False, _FIRST_BUSY_SECONDS
+        awaits_claim, pause_seconds = False, _FIRST_BUSY_SECONDS
         try:
             while not await self._try(held):
-                if not is_parked:
-                    is_parked = True
-                    self._parked += 1
+                if not awaits_claim:
+                    awaits_claim = True
+                    self._awaiting_claim += 1
                     self._set_window()
                 await asyncio.sleep(pause_seconds)
                 pause_seconds = min(2 * pause_seconds, _LONGEST_BUSY_SECONDS)
         finally:
-            self._parked -= is_parked
+            self._awaiting_claim -= awaits_claim
             self._set_window()
 
     async def _try(self, held: _Held) -> bool:
@@ -211,9 +215,9 @@ class Supervisor:
                 held.is_running = False
                 self._running -= 1
                 self.wake()
-            if outcome is None and held.source is not None:
+            if outcome is None and held.connection is not None:
                 return False
-            if isinstance(outcome, Failed) and self._excuse(outcome):
+            if isinstance(outcome, Failed) and self._is_not_an_attempt(outcome):
                 return True
             self._forget(held)
             self._set_window()  # before the ack, which would fill the window as it was
@@ -221,35 +225,37 @@ class Supervisor:
                 self._settle(held, outcome)
             return True
 
-    def _excuse(self, failure: Failed) -> bool:
+    def _is_not_an_attempt(self, failure: Failed) -> bool:
         """True if the worker stops, and is to hand the message back."""
-        if failure.excuse == "cannot start":  # it would use up the attempts of every message
+        if failure.not_an_attempt_reason == "cannot start":  # it would use up the attempts of every message
             self.fail(Error(failure.summary))
             return True
-        return failure.excuse == "terminated" and bool(self._signals)  # systemd signals the whole service
+        return failure.not_an_attempt_reason == "terminated" and bool(
+            self._signals
+        )  # systemd signals the whole service
 
     def _settle(self, held: _Held, outcome: Outcome) -> None:
         job = held.job
         if not isinstance(outcome, Failed):
             self._ack(job)
-            if held.source is None:
+            if held.connection is None:
                 self._unacked[job.topic, job.epoch, job.offset] = None
                 if len(self._unacked) > _MOST_UNACKED:
                     del self._unacked[next(iter(self._unacked))]
             return
-        following = self._plan.after_failure(job, outcome)
+        following = self._config.after_failure(job, outcome)
         verdict = "is given up in" if following.get("dead") else "failed in"
-        log.warning("%s %s attempt %d: %s", named(job), verdict, job.attempt, outcome.summary)
-        if held.source is not None:  # else it may be another worker's by now
+        log.warning("%s %s attempt %d: %s", describe_job(job), verdict, job.attempt, outcome.summary)
+        if held.connection is not None:  # else it may be another worker's by now
             which = {"topic": job.topic, "epoch": job.epoch, "keys": [job.offset]}
-            self._line.tell(command="NACK", reason=outcome.reason, **which, **following)
+            self._daemon.send(command="NACK", reason=outcome.reason, **which, **following)
 
     def _ack(self, job: Job) -> None:
-        self._line.tell(topic=job.topic, epoch=job.epoch, acks=[job.offset])
+        self._daemon.send(topic=job.topic, epoch=job.epoch, acks=[job.offset])
 
     def _lose(self, held: _Held) -> None:
         """A handler that has begun goes on. If its message comes again meanwhile, it is not run twice."""
-        held.source = None
+        held.connection = None
         self._deadlines_of(held.job).discard(held.job.offset)
         if not held.is_running:
             held.task.cancel()
@@ -268,6 +274,6 @@ class Supervisor:
                 for unused in [key for key, deadlines in self._deadlines.items() if deadlines.is_empty()]:
                     self._deadlines.pop(unused).task.cancel()
             self._deadlines[topic, epoch] = Deadlines(
-                self._line, topic, epoch, lambda offset: self._lose(self._held[topic, epoch, offset])
+                self._daemon, topic, epoch, lambda offset: self._lose(self._held[topic, epoch, offset])
             )
         return self._deadlines[topic, epoch]

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.rig import PATIENCE_S, PPMQ, eventually
-from tests.workshop import Workshop
+from tests.worker_harness import WorkerHarness
 
 pytest.importorskip("django", reason="needs the package django")
 
@@ -29,10 +29,10 @@ WEB_PROCESS = """if True:
 """
 
 
-def start_web(shop, daemon):
+def start_web(workers, daemon):
     with create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-c", WEB_PROCESS, str(listener.fileno())]
-        return shop.spawn(daemon, command, pass_fds=[listener.fileno()]), listener.getsockname()[1]
+        return workers.spawn(daemon, command, pass_fds=[listener.fileno()]), listener.getsockname()[1]
 
 
 def order(port, *items):
@@ -50,8 +50,8 @@ def test_each_committed_order_of_several_web_processes_gets_one_receipt(serve, t
     )
     daemon.stop()
     subprocess.run([sys.executable, "-m", "django", "migrate", "--run-syncdb"], cwd=tmp_path, check=True)
-    with Workshop(tmp_path) as shop, ThreadPoolExecutor(3) as browsers:
-        webs, ports = zip(*(start_web(shop, daemon) for _ in range(3)), strict=True)
+    with WorkerHarness(tmp_path) as workers, ThreadPoolExecutor(3) as browsers:
+        webs, ports = zip(*(start_web(workers, daemon) for _ in range(3)), strict=True)
         assert list(browsers.map(order, ports * 4, ["kettle"] * 12)) == [201] * 12
         assert order(ports[0], "rolled back", "too long" * 100) == 400
         for web in webs[1:]:  # the one that is left sends their messages too
@@ -59,8 +59,8 @@ def test_each_committed_order_of_several_web_processes_gets_one_receipt(serve, t
             web.wait()
         daemon.start()
         assert order(ports[0], "cup", "pot") == 201
-        worker = shop.spawn(daemon, [*PPMQ, "worker", "django_shop.tasks:send_receipt"])
+        worker = workers.spawn(daemon, [*PPMQ, "worker", "django_shop.tasks:send_receipt"])
         eventually(lambda: daemon.counts("receipts", "receipts")["acked"] >= 14)
-        shop.stop(worker)
-        assert sorted(map(int, re.findall(r"Subject: Receipt (\d+)", shop.log()))) == list(range(1, 15))
+        workers.stop(worker)
+        assert sorted(map(int, re.findall(r"Subject: Receipt (\d+)", workers.log()))) == list(range(1, 15))
     assert daemon.counts("receipts", "receipts")["enqueued"] == 14

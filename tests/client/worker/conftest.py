@@ -1,2 +1,2 @@
 from tests.forked import forked_daemons  # noqa: F401
-from tests.workshop import shop  # noqa: F401
+from tests.worker_harness import workers  # noqa: F401

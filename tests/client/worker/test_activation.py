@@ -9,7 +9,7 @@ import pytest
 
 import ppmq
 from tests.rig import PATIENCE_S, PPMQ, eventually
-from tests.workshop import until
+from tests.worker_harness import until
 
 NOTING = """
     @ppmq.Worker("t", "s")
@@ -34,25 +34,25 @@ def listener(path):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-socket-activate"), reason="needs the package systemd")
-def test_systemd_starts_it_for_a_message_and_it_exits_when_idle(serve, shop, path):
+def test_systemd_starts_it_for_a_message_and_it_exits_when_idle(serve, workers, path):
     daemon = serve(topic={"RetryDelays": ["1ms"]}, subscriber={"Socket": path})
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s", idempotent=True)
         def handle(job):
             note(job.id, job.attempt, "LISTEN_FDS" in os.environ)
             assert job.attempt > 1
     """)
     activate = ["systemd-socket-activate", "--listen", path, "--setenv", "PPMQ_SOCKET"]
-    service = shop.spawn(daemon, [*activate, *PPMQ, "worker", "tasks:handle", "--idle", "1s"])
+    service = workers.spawn(daemon, [*activate, *PPMQ, "worker", "tasks:handle", "--idle", "1s"])
     epoch = daemon.connect().publish("a")["epoch"]
     assert service.wait(PATIENCE_S) == 0
-    assert shop.notes() == [[f"t:{epoch}:1", 1, False], [f"t:{epoch}:1", 2, False]]
+    assert workers.notes() == [[f"t:{epoch}:1", 1, False], [f"t:{epoch}:1", 2, False]]
     assert daemon.counts()["acked"] == 1
 
 
-def test_a_message_that_comes_while_it_exits_loses_no_attempt(serve, shop, path, listener):
+def test_a_message_that_comes_while_it_exits_loses_no_attempt(serve, workers, path, listener):
     daemon = serve(topic={"MaxAttempts": 1}, subscriber={"Socket": path, "MaxInFlight": 10})
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             note(job.payload, job.attempt, os.getpid())
@@ -69,97 +69,97 @@ def test_a_message_that_comes_while_it_exits_loses_no_attempt(serve, shop, path,
                     time.sleep(0.2)
     """)
     daemon.connect().publish("first")
-    assert shop.start(daemon, "--idle", "300ms", listener=listener).wait(PATIENCE_S) == 0
+    assert workers.start(daemon, "--idle", "300ms", listener=listener).wait(PATIENCE_S) == 0
     assert daemon.counts()["enqueued"] == 2
     assert select.select([listener], [], [], PATIENCE_S)[0]
-    shop.start(daemon, listener=listener)
+    workers.start(daemon, listener=listener)
     until(daemon, acked=2)
-    first, late = shop.notes()
+    first, late = workers.notes()
     assert late[:2] == ["late", 1]
     assert late[2] != first[2]
 
 
-def test_no_message_of_a_trickle_is_lost_or_repeated_over_many_idle_exits(serve, shop, path, listener):
+def test_no_message_of_a_trickle_is_lost_or_repeated_over_many_idle_exits(serve, workers, path, listener):
     daemon = serve(topic={"MaxAttempts": 1}, subscriber={"Socket": path, "MaxInFlight": 10})
-    shop.write(NOTING)
+    workers.write(NOTING)
     sent = 0
     with ppmq.connect(daemon.socket) as mq:
         for _ in range(4):
-            service = shop.start(daemon, "--idle", "2ms", listener=listener)
+            service = workers.start(daemon, "--idle", "2ms", listener=listener)
             while service.poll() is None:
                 sent = mq.publish("t", str(sent + 1)).offset
                 select.select([], [], [], 0.004)
-    shop.start(daemon, listener=listener)
+    workers.start(daemon, listener=listener)
     until(daemon, acked=sent)
-    assert sorted((int(payload), attempt) for payload, attempt in shop.notes()) == [
+    assert sorted((int(payload), attempt) for payload, attempt in workers.notes()) == [
         (number, 1) for number in range(1, sent + 1)
     ]
 
 
-def test_a_pushed_batch_is_kept_alive_while_it_waits_and_handed_back_for_free(serve, shop, path, listener):
+def test_a_pushed_batch_is_kept_alive_while_it_waits_and_handed_back_for_free(serve, workers, path, listener):
     daemon = serve(topic={"MaxAttempts": 1, "AckRetry": "1s", "Expire": True}, subscriber={"Socket": path})
-    shop.write(NOTING)
-    service = shop.start(daemon, listener=listener)
+    workers.write(NOTING)
+    service = workers.start(daemon, listener=listener)
     with ppmq.connect(daemon.socket) as mq:
         eventually(lambda: mq.stats()["connections"] > 1)
         mq.publish_many("t", ["warm"])
         until(daemon, acked=1)
     daemon.connect().publish("slow", "b", "c")
-    shop.notes(2)
+    workers.notes(2)
     service.send_signal(signal.SIGTERM)
-    eventually(lambda: "stopping" in shop.log())
+    eventually(lambda: "stopping" in workers.log())
     with ppmq.connect(daemon.socket) as mq:
         mq.publish("t", "clock", ttl=2)
     until(daemon, expired=1)
-    shop.open("go")
+    workers.open("go")
     assert service.wait(PATIENCE_S) == 0
-    assert len(shop.notes()) == 2
-    shop.start(daemon, listener=listener)
+    assert len(workers.notes()) == 2
+    workers.start(daemon, listener=listener)
     until(daemon, acked=4)
-    assert shop.notes()[1:] == [["slow", 1], ["b", 1], ["c", 1]]
+    assert workers.notes()[1:] == [["slow", 1], ["b", 1], ["c", 1]]
 
 
-def test_a_message_that_expires_while_it_waits_its_turn_is_not_handled(serve, shop, path, listener):
+def test_a_message_that_expires_while_it_waits_its_turn_is_not_handled(serve, workers, path, listener):
     daemon = serve(topic={"AckRetry": "1s", "Expire": True}, subscriber={"Socket": path, "MaxInFlight": 9})
-    shop.write(NOTING)
-    shop.start(daemon, listener=listener)
+    workers.write(NOTING)
+    workers.start(daemon, listener=listener)
     with ppmq.connect(daemon.socket) as mq:
         mq.publish("t", "warm")
         until(daemon, acked=1)
         mq.publish_many("t", ["slow", ppmq.Outgoing("stale", ttl=0.5), "fresh"])
         mq.publish("t", "clock", delay=60, ttl=2)
     until(daemon, expired=2)
-    shop.open("go")
+    workers.open("go")
     until(daemon, acked=3)
-    assert [payload for payload, _ in shop.notes()] == ["warm", "slow", "fresh"]
+    assert [payload for payload, _ in workers.notes()] == ["warm", "slow", "fresh"]
 
 
-def test_it_rides_out_a_restart_of_the_daemon(serve, shop, path, listener):
+def test_it_rides_out_a_restart_of_the_daemon(serve, workers, path, listener):
     daemon = serve(topic={"MaxAttempts": 1}, subscriber={"Socket": path})
-    shop.write(NOTING)
+    workers.write(NOTING)
     daemon.connect().publish("slow", "b")
-    shop.start(daemon, listener=listener)
-    shop.notes(1)
+    workers.start(daemon, listener=listener)
+    workers.notes(1)
     daemon.restart()
     until(daemon, in_flight=2)
-    shop.open("go")
+    workers.open("go")
     until(daemon, acked=2)
-    assert shop.notes() == [["slow", 1], ["b", 1]]
+    assert workers.notes() == [["slow", 1], ["b", 1]]
 
 
-def test_a_topic_that_it_is_not_for_ends_it_with_the_cause_and_costs_nothing(serve, shop, path, listener):
+def test_a_topic_that_it_is_not_for_ends_it_with_the_cause_and_costs_nothing(serve, workers, path, listener):
     topics = [{"Name": name, "Subscribers": ["s"], "MaxAttempts": 1} for name in "tu"]
     daemon = serve(Subscribers=[{"Name": "s", "Socket": path}], Topics=topics)
-    shop.write(NOTING)
+    workers.write(NOTING)
     daemon.connect().publish("a", topic="u")
-    assert shop.start(daemon, listener=listener).wait(PATIENCE_S) == 1
-    assert "its subscriber also gets 'u'" in shop.log()
+    assert workers.start(daemon, listener=listener).wait(PATIENCE_S) == 1
+    assert "its subscriber also gets 'u'" in workers.log()
     assert select.select([listener], [], [], PATIENCE_S)[0]
     assert daemon.counts("u")["dead"] == 0
 
 
-def test_a_socket_of_the_wrong_kind_is_named(serve, shop):
-    shop.write(NOTING)
+def test_a_socket_of_the_wrong_kind_is_named(serve, workers):
+    workers.write(NOTING)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as wrong:
-        assert shop.start(serve(), listener=wrong).wait(PATIENCE_S) == 1
-    assert "ListenStream" in shop.log()
+        assert workers.start(serve(), listener=wrong).wait(PATIENCE_S) == 1
+    assert "ListenStream" in workers.log()

@@ -5,7 +5,7 @@ import pytest
 
 import ppmq
 from tests.rig import PATIENCE_S
-from tests.workshop import dead_letters, until
+from tests.worker_harness import dead_letters, until
 
 
 def test_a_decorated_function_stays_callable_without_a_daemon():
@@ -56,9 +56,9 @@ def test_a_mistake_is_named_where_it_is_made(make, cause):
         make()
 
 
-def test_a_handler_gets_the_message_as_published_and_returning_acks_it(serve, shop):
+def test_a_handler_gets_the_message_as_published_and_returning_acks_it(serve, workers):
     daemon = serve(topic={"Priorities": 2})
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             note(repr(job.payload), job.key, job.priority, job.route_key, job.tags, job.attempt, job.id)
@@ -67,32 +67,32 @@ def test_a_handler_gets_the_message_as_published_and_returning_acks_it(serve, sh
     with ppmq.connect(daemon.socket) as mq:
         mq.publish("t", "text", key="k", idempotency_key="once")
         epoch = mq.publish("t", b"\xff", key="b", priority=1, route_key="a/b", tags={"x": "y"}).epoch
-    assert shop.start(daemon, "--idle", "200ms").wait(PATIENCE_S) == 0
-    assert shop.notes() == [
+    assert workers.start(daemon, "--idle", "200ms").wait(PATIENCE_S) == 0
+    assert workers.notes() == [
         ["'text'", "k", 0, None, {}, 1, "once"],
         ["b'\\xff'", "b", 1, "a/b", {"x": "y"}, 1, f"t:{epoch}:2"],
     ]
     assert daemon.counts()["acked"] == 2
-    assert shop.log() == ""
+    assert workers.log() == ""
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_large_payload_and_the_handlers_output_get_through(serve, shop, kind):
+def test_a_large_payload_and_the_handlers_output_get_through(serve, workers, kind):
     daemon = serve()
-    shop.write(f"""
+    workers.write(f"""
         print("loaded")
         @ppmq.Worker("t", "s")
         {kind} handle(job):
             print(len(job.payload))
     """)
     daemon.connect().publish("x" * 5_000_000, "")
-    assert shop.start(daemon, "--idle", "500ms").wait(PATIENCE_S) == 0
-    assert shop.log().split() == ["loaded", "5000000", "0"]
+    assert workers.start(daemon, "--idle", "500ms").wait(PATIENCE_S) == 0
+    assert workers.log().split() == ["loaded", "5000000", "0"]
 
 
-def test_an_async_function_behind_a_plain_decorator_is_awaited_and_may_reject_in_a_task_group(serve, shop):
+def test_an_async_function_behind_a_plain_decorator_is_awaited_and_may_reject_in_a_task_group(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         async def work(job):
             async with asyncio.TaskGroup():
                 await asyncio.sleep(0)
@@ -100,15 +100,15 @@ def test_an_async_function_behind_a_plain_decorator_is_awaited_and_may_reject_in
         handle = ppmq.Worker("t", "s")(lambda job: work(job))
     """)
     daemon.connect().publish("a")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, dead=1)
     assert dead_letters(daemon)[0]["Reason"] == "it ran"
 
 
-def test_a_script_runs_a_worker_for_all_of_a_subscribers_topics(serve, shop):
+def test_a_script_runs_a_worker_for_all_of_a_subscribers_topics(serve, workers):
     topics = [{"Name": name, "Subscribers": ["s"]} for name in "tu"]
     daemon = serve(Subscribers=[{"Name": "s"}], Topics=topics)
-    shop.write("""
+    workers.write("""
         mq = ppmq.connect()
         mq.publish("t", "a")
         @ppmq.Worker(None, "s")
@@ -121,7 +121,8 @@ def test_a_script_runs_a_worker_for_all_of_a_subscribers_topics(serve, shop):
         assert signal.getsignal(signal.SIGTERM) is print
     """)
     assert (
-        shop.spawn(daemon, [sys.executable, "-W", "error::ResourceWarning", "tasks.py"]).wait(PATIENCE_S) == 0
+        workers.spawn(daemon, [sys.executable, "-W", "error::ResourceWarning", "tasks.py"]).wait(PATIENCE_S)
+        == 0
     )
-    assert shop.notes() == [["t", "a"], ["u", "b"]]
-    assert shop.log() == ""
+    assert workers.notes() == [["t", "a"], ["u", "b"]]
+    assert workers.log() == ""

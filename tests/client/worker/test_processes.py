@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from tests.rig import PATIENCE_S, eventually
-from tests.workshop import dead_letters, is_gone, until
+from tests.worker_harness import dead_letters, is_gone, until
 
 BLOCKS = {
     "a lock": "lock = threading.Lock(); lock.acquire(); lock.acquire()",
@@ -16,9 +16,9 @@ BLOCKS = {
     ("kind", "block"),
     [("def", "a lock"), ("def", "blocked signals"), ("async def", "C code that holds the GIL")],
 )
-def test_a_blocked_handler_is_stopped_at_its_timeout_with_what_it_started(serve, shop, kind, block):
+def test_a_blocked_handler_is_stopped_at_its_timeout_with_what_it_started(serve, workers, kind, block):
     daemon = serve(topic={"MaxAttempts": 1})
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s", timeout=0.5)
         {kind} handle(job):
             if job.payload == "stuck":
@@ -26,15 +26,15 @@ def test_a_blocked_handler_is_stopped_at_its_timeout_with_what_it_started(serve,
                 {BLOCKS[block]}
     """)
     daemon.connect().publish("stuck", "fine")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, dead=1, acked=1)
     assert dead_letters(daemon)[0]["Reason"] == "timed out after 0.5 s"
-    eventually(lambda: all(map(is_gone, shop.notes()[0])))
+    eventually(lambda: all(map(is_gone, workers.notes()[0])))
 
 
-def test_an_async_handler_that_awaits_is_cancelled_and_its_process_lives_on(serve, shop):
+def test_an_async_handler_that_awaits_is_cancelled_and_its_process_lives_on(serve, workers):
     daemon = serve(topic={"MaxAttempts": 1})
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s", timeout=0.5)
         async def handle(job):
             try:
@@ -43,9 +43,9 @@ def test_an_async_handler_that_awaits_is_cancelled_and_its_process_lives_on(serv
                 note(os.getpid())
     """)
     daemon.connect().publish("1000", "0")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, dead=1, acked=1)
-    first, second = shop.notes()
+    first, second = workers.notes()
     assert first == second
     assert dead_letters(daemon)[0]["Reason"] == "timed out after 0.5 s"
 
@@ -60,10 +60,10 @@ def test_an_async_handler_that_awaits_is_cancelled_and_its_process_lives_on(serv
     ],
 )
 def test_a_handler_that_takes_its_process_down_costs_only_its_own_message(
-    serve, shop, kind, wait, fault, reason
+    serve, workers, kind, wait, fault, reason
 ):
     daemon = serve(topic={"MaxAttempts": 1})
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s", concurrency=3, timeout={1 if reason == "timed out" else None})
         {kind} handle(job):
             if job.payload == "poison":
@@ -74,7 +74,7 @@ def test_a_handler_that_takes_its_process_down_costs_only_its_own_message(
             {wait}("crashing")
     """)
     daemon.connect().publish("a", "poison", "b")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, dead=1, acked=2)
     [letter] = dead_letters(daemon)
     assert letter["Payload"] == "poison"
@@ -84,29 +84,31 @@ def test_a_handler_that_takes_its_process_down_costs_only_its_own_message(
 @pytest.mark.parametrize(
     ("kind", "wait", "processes"), [("def", "wait_for", 3), ("async def", "await await_gate", 1)]
 )
-def test_a_worker_holds_only_what_it_runs_so_that_another_gets_the_rest(serve, shop, kind, wait, processes):
+def test_a_worker_holds_only_what_it_runs_so_that_another_gets_the_rest(
+    serve, workers, kind, wait, processes
+):
     daemon = serve()
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s", concurrency=3)
         {kind} handle(job):
             note(job.payload, os.getpid())
             {wait}("go")
     """)
     daemon.connect().publish(*"abcdefgh")
-    shop.start(daemon)
-    assert len({pid for _, pid in shop.notes(3)}) == processes
+    workers.start(daemon)
+    assert len({pid for _, pid in workers.notes(3)}) == processes
     assert daemon.counts()["in_flight"] == 3
-    shop.start(daemon)
-    assert sorted(payload for payload, _ in shop.notes(6)) == list("abcdef")
-    shop.open("go")
+    workers.start(daemon)
+    assert sorted(payload for payload, _ in workers.notes(6)) == list("abcdef")
+    workers.open("go")
     until(daemon, acked=8)
-    assert len({pid for _, pid in shop.notes()}) == 2 * processes
+    assert len({pid for _, pid in workers.notes()}) == 2 * processes
 
 
-def test_deadlines_are_extended_for_a_handler_that_holds_the_gil_and_for_what_waits(serve, shop):
+def test_deadlines_are_extended_for_a_handler_that_holds_the_gil_and_for_what_waits(serve, workers):
     topics = [{"Name": name, "Subscribers": ["s"], "AckRetry": "600ms", "MaxAttempts": 1} for name in "tu"]
     daemon = serve(Subscribers=[{"Name": "s"}], Topics=topics)
-    shop.write("""
+    workers.write("""
         @ppmq.Worker(None, "s")
         def handle(job):
             note(job.topic)
@@ -116,16 +118,16 @@ def test_deadlines_are_extended_for_a_handler_that_holds_the_gil_and_for_what_wa
     """)
     for topic in "tu":
         daemon.connect().publish("a", topic=topic)
-    shop.start(daemon)
+    workers.start(daemon)
     eventually(lambda: daemon.counts("t")["acked"] == daemon.counts("u")["acked"] == 1)
-    assert sorted(shop.notes()) == [["t"], ["u"]]
+    assert sorted(workers.notes()) == [["t"], ["u"]]
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_lets_it_finish_what_it_began_and_take_no_more(serve, shop, how):
+def test_a_signal_lets_it_finish_what_it_began_and_take_no_more(serve, workers, how):
     topics = [{"Name": name, "Subscribers": ["s"], "MaxAttempts": 1} for name in "tu"]
     daemon = serve(Subscribers=[{"Name": "s"}], Topics=topics)
-    shop.write("""
+    workers.write("""
         @ppmq.Worker(None, "s")
         def handle(job):
             note(job.payload)
@@ -134,16 +136,16 @@ def test_a_signal_lets_it_finish_what_it_began_and_take_no_more(serve, shop, how
             wait_for("go")
     """)
     daemon.connect().publish("begun", "not fetched")
-    worker = shop.start(daemon)
-    shop.notes(1)
+    worker = workers.start(daemon)
+    workers.notes(1)
     daemon.connect().publish("fetched", topic="u")
     eventually(lambda: daemon.counts("u")["in_flight"])
     worker.send_signal(how)
-    eventually(lambda: "stopping" in shop.log())
-    shop.open("signalled")
-    shop.open("go")
+    eventually(lambda: "stopping" in workers.log())
+    workers.open("signalled")
+    workers.open("go")
     assert worker.wait(PATIENCE_S) == 0
-    assert shop.notes() == [["begun"]]
+    assert workers.notes() == [["begun"]]
     assert daemon.counts()["acked"] == 1
     rest = [daemon.connect().subscribe(topic).take()[0] for topic in "tu"]
     assert [(m["Payload"], m.get("Attempt", 1)) for m in rest] == [("not fetched", 1), ("fetched", 1)]
@@ -152,9 +154,9 @@ def test_a_signal_lets_it_finish_what_it_began_and_take_no_more(serve, shop, how
 @pytest.mark.parametrize(
     ("kind", "signals"), [("def", [signal.SIGKILL]), ("async def", [signal.SIGTERM, signal.SIGINT])]
 )
-def test_no_process_outlives_a_killed_worker(serve, shop, kind, signals):
+def test_no_process_outlives_a_killed_worker(serve, workers, kind, signals):
     daemon = serve(topic={"MaxAttempts": 5})
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s", concurrency=2)
         {kind} handle(job):
             note(os.getpid(), subprocess.Popen(["sleep", "1000"]).pid)
@@ -162,8 +164,8 @@ def test_no_process_outlives_a_killed_worker(serve, shop, kind, signals):
                 ctypes.PyDLL(None).sleep(1000)
     """)
     daemon.connect().publish("a", "b")
-    worker = shop.start(daemon)
-    pids = [pid for note in shop.notes(2) for pid in note]
+    worker = workers.start(daemon)
+    pids = [pid for note in workers.notes(2) for pid in note]
     for how in signals:
         worker.send_signal(how)
     is_killed = signals == [signal.SIGKILL]
@@ -173,9 +175,9 @@ def test_no_process_outlives_a_killed_worker(serve, shop, kind, signals):
     assert daemon.connect().subscribe().take()[0].get("Attempt", 1) == (2 if is_killed else 1)
 
 
-def test_a_signal_that_a_wrapper_sends_twice_counts_once_but_a_later_one_kills(serve, shop):
+def test_a_signal_that_a_wrapper_sends_twice_counts_once_but_a_later_one_kills(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             os.kill(os.getppid(), signal.SIGTERM)
@@ -188,13 +190,13 @@ def test_a_signal_that_a_wrapper_sends_twice_counts_once_but_a_later_one_kills(s
             time.sleep(1000)
     """)
     daemon.connect().publish("a")
-    assert shop.start(daemon).wait(PATIENCE_S) == 0
-    assert shop.notes() == [["went on"]]
+    assert workers.start(daemon).wait(PATIENCE_S) == 0
+    assert workers.notes() == [["went on"]]
 
 
-def test_a_handler_can_end_the_processes_that_it_forks(serve, shop):
+def test_a_handler_can_end_the_processes_that_it_forks(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         import multiprocessing
         @ppmq.Worker("t", "s")
         def handle(job):
@@ -207,14 +209,14 @@ def test_a_handler_can_end_the_processes_that_it_forks(serve, shop):
             process.join()
     """)
     daemon.connect().publish("a")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, acked=1)
 
 
 @pytest.mark.parametrize("ends_while_down", [False, True])
-def test_a_handler_that_runs_through_a_restart_of_the_daemon_runs_once(serve, shop, ends_while_down):
+def test_a_handler_that_runs_through_a_restart_of_the_daemon_runs_once(serve, workers, ends_while_down):
     daemon = serve(topic={"MaxAttempts": 1, "AckRetry": "5s"})
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             note("began", job.payload)
@@ -222,54 +224,54 @@ def test_a_handler_that_runs_through_a_restart_of_the_daemon_runs_once(serve, sh
             note("ended", job.payload)
     """)
     daemon.connect().publish("a", "b")
-    worker = shop.start(daemon)
-    shop.notes(1)
+    worker = workers.start(daemon)
+    workers.notes(1)
     daemon.stop()
-    eventually(lambda: "waiting for the daemon" in shop.log())
+    eventually(lambda: "waiting for the daemon" in workers.log())
     if ends_while_down:
-        shop.open("go")
-        shop.notes(2)
+        workers.open("go")
+        workers.notes(2)
     daemon.start()
     if not ends_while_down:
         until(daemon, in_flight=1)
-        shop.open("go")
+        workers.open("go")
     until(daemon, acked=2)
-    shop.stop(worker)
-    assert shop.notes() == [["began", "a"], ["ended", "a"], ["began", "b"], ["ended", "b"]]
+    workers.stop(worker)
+    assert workers.notes() == [["began", "a"], ["ended", "a"], ["began", "b"], ["ended", "b"]]
 
 
-def test_an_old_job_does_not_ack_the_message_with_its_offset_in_a_new_log(serve, shop):
+def test_an_old_job_does_not_ack_the_message_with_its_offset_in_a_new_log(serve, workers):
     daemon = serve(DataPath="mem")
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             note(job.payload, job.offset)
             wait_for("go")
     """)
     daemon.connect().publish("old")
-    shop.start(daemon)
-    shop.notes(1)
+    workers.start(daemon)
+    workers.notes(1)
     daemon.restart().connect().publish("new")
     until(daemon, in_flight=1)
-    shop.open("go")
-    assert shop.notes(2) == [["old", 1], ["new", 1]]
+    workers.open("go")
+    assert workers.notes(2) == [["old", 1], ["new", 1]]
 
 
-def test_a_worker_stops_while_the_daemon_is_down(serve, shop):
+def test_a_worker_stops_while_the_daemon_is_down(serve, workers):
     daemon = serve()
-    shop.write('handle = ppmq.Worker("t", "s")(lambda job: None)')
-    worker = shop.start(daemon)
+    workers.write('handle = ppmq.Worker("t", "s")(lambda job: None)')
+    worker = workers.start(daemon)
     until(daemon, consumers=1)
     daemon.stop()
-    eventually(lambda: "waiting for the daemon" in shop.log())
-    shop.stop(worker)
-    assert "Traceback" not in shop.log()
+    eventually(lambda: "waiting for the daemon" in workers.log())
+    workers.stop(worker)
+    assert "Traceback" not in workers.log()
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_process_that_the_handler_forks_does_not_answer_for_the_job(serve, shop, kind):
+def test_a_process_that_the_handler_forks_does_not_answer_for_the_job(serve, workers, kind):
     daemon = serve(topic={"MaxAttempts": 1})
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s")
         {kind} handle(job):
             if pid := os.fork():
@@ -278,26 +280,26 @@ def test_a_process_that_the_handler_forks_does_not_answer_for_the_job(serve, sho
                 exec(job.payload)
     """)
     daemon.connect().publish("sys.exit(3)", "raise ValueError", "pass")
-    shop.start(daemon)
-    assert shop.notes(3) == [[3], [1], [0]]
+    workers.start(daemon)
+    assert workers.notes(3) == [[3], [1], [0]]
     until(daemon, acked=3)
 
 
-def test_a_worker_keeps_nothing_for_the_topics_that_it_once_served(serve, shop):
+def test_a_worker_keeps_nothing_for_the_topics_that_it_once_served(serve, workers):
     names = [f"t{number}" for number in range(150)]
     daemon = serve(
         DataPath="mem", Subscribers=[{"Name": "s"}], Topics=[{"Name": n, "Subscribers": ["s"]} for n in names]
     )
-    shop.write("""
+    workers.write("""
         @ppmq.Worker(None, "s", retry=lambda attempt: note(len(asyncio.all_tasks())))
         def handle(job):
             note(job.topic)
             assert job.topic != "t149"
     """)
-    shop.start(daemon)
+    workers.start(daemon)
     publisher = daemon.connect()
     for done in range(0, 150, 10):
         for name in names[done : done + 10]:
             publisher.publish("a", topic=name)
-        shop.notes(done + 10)
-    assert max(word for [word] in shop.notes(151) if isinstance(word, int)) < 120
+        workers.notes(done + 10)
+    assert max(word for [word] in workers.notes(151) if isinstance(word, int)) < 120

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from tests.rig import eventually
-from tests.workshop import dead_letters, until, waiting
+from tests.worker_harness import dead_letters, until, waiting
 
 
 def minutes_until_due(daemon, count):
@@ -15,84 +15,84 @@ def minutes_until_due(daemon, count):
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_raising_handler_is_retried_until_max_attempts_and_the_log_has_no_payload(serve, shop, kind):
+def test_a_raising_handler_is_retried_until_max_attempts_and_the_log_has_no_payload(serve, workers, kind):
     daemon = serve(topic={"MaxAttempts": 3, "RetryDelays": ["10ms"]})
-    shop.write(f"""
+    workers.write(f"""
         @ppmq.Worker("t", "s")
         {kind} handle(job):
             note(job.attempt)
             int(job.payload)
     """)
     daemon.connect().publish({"Payload": "s3cret", "Key": "s3cret"})
-    worker = shop.start(daemon)
+    worker = workers.start(daemon)
     until(daemon, dead=1)
-    shop.stop(worker)
-    assert shop.notes() == [[1], [2], [3]]
+    workers.stop(worker)
+    assert workers.notes() == [[1], [2], [3]]
     assert dead_letters(daemon)[0]["Reason"].startswith("ValueError: invalid literal")
-    assert "message 1 of 't' failed in attempt 2: ValueError" in shop.log()
-    assert "int(job.payload)" in shop.log()
-    assert "s3cret" not in shop.log() + daemon.log()
+    assert "message 1 of 't' failed in attempt 2: ValueError" in workers.log()
+    assert "int(job.payload)" in workers.log()
+    assert "s3cret" not in workers.log() + daemon.log()
 
 
-def test_the_delay_is_the_handlers_else_the_topics(serve, shop):
+def test_the_delay_is_the_handlers_else_the_topics(serve, workers):
     daemon = serve(topic={"RetryDelays": ["10m"]})
-    shop.write('handle = ppmq.Worker("t", "s")(lambda job: exec("raise " + job.payload))')
+    workers.write('handle = ppmq.Worker("t", "s")(lambda job: exec("raise " + job.payload))')
     daemon.connect().publish("ppmq.Retry('1h')", "RuntimeError", "ppmq.Retry", "SystemExit(0)")
-    shop.start(daemon)
+    workers.start(daemon)
     assert minutes_until_due(daemon, 4) == [60, 10, 10, 10]
 
 
-def test_a_retry_function_comes_between_the_two_unless_it_fails(serve, shop):
+def test_a_retry_function_comes_between_the_two_unless_it_fails(serve, workers):
     daemon = serve(topic={"RetryDelays": ["10m"]})
-    shop.write("""
+    workers.write("""
         answers = iter(["1200 * attempt", "'soon'", "1 / 0", "1e12", "None"])
         @ppmq.Worker("t", "s", retry=lambda attempt: eval(next(answers)))
         def handle(job):
             raise eval(job.payload)
     """)
     daemon.connect().publish(*["RuntimeError"] * 4, "ppmq.Retry('1h')")
-    shop.start(daemon)
+    workers.start(daemon)
     assert minutes_until_due(daemon, 5) == [20, 10, 10, 10, 60]
 
 
-def test_the_retry_function_may_give_up(serve, shop):
+def test_the_retry_function_may_give_up(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s", retry=lambda attempt: 0.01 if attempt < 3 else None)
         def handle(job):
             note(job.attempt)
             raise OSError("no route \\udcff")
     """)
     daemon.connect().publish("a")
-    shop.start(daemon)
+    workers.start(daemon)
     until(daemon, dead=1)
-    assert shop.notes() == [[1], [2], [3]]
+    assert workers.notes() == [[1], [2], [3]]
     assert dead_letters(daemon)[0]["Reason"] == "OSError: no route \\udcff"
 
 
-def test_a_rejected_message_is_dead_at_once_with_its_reason(serve, shop):
+def test_a_rejected_message_is_dead_at_once_with_its_reason(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s", retry=lambda attempt: 0)
         def handle(job):
             raise ppmq.Reject(f"no such user: {job.payload}")
     """)
     daemon.connect().publish("s3cret")
-    shop.start(daemon)
+    workers.start(daemon)
     assert eventually(lambda: dead_letters(daemon))[0]["Reason"] == "no such user: s3cret"
-    assert "given up in attempt 1" in shop.log()
-    assert "s3cret" not in shop.log()
+    assert "given up in attempt 1" in workers.log()
+    assert "s3cret" not in workers.log()
 
 
-def test_a_failing_handler_does_not_spin_on_a_topic_without_retry_delays(serve, shop):
+def test_a_failing_handler_does_not_spin_on_a_topic_without_retry_delays(serve, workers):
     daemon = serve()
-    shop.write("""
+    workers.write("""
         @ppmq.Worker("t", "s")
         def handle(job):
             note(time.time())
             raise RuntimeError
     """)
     daemon.connect().publish("a")
-    shop.start(daemon)
-    (first,), (second,) = shop.notes(2)[:2]
+    workers.start(daemon)
+    (first,), (second,) = workers.notes(2)[:2]
     assert second - first > 0.9

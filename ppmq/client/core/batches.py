@@ -8,10 +8,10 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
 from msgspec import Raw
 
-from ppmq.client.commands import unique_name
+from ppmq.client.core.channel import Call, Channel, Reply, Steps, Wait, log, longer_backoff
+from ppmq.client.core.commands import unique_name
 from ppmq.client.errors import Incomplete, Unavailable
 from ppmq.client.messages import Options, Outgoing, Payload, encode
-from ppmq.client.session import Call, Reply, Session, Steps, Wait, log, longer_pause
 from ppmq.protocol.errors import Code, Error, Refused
 
 _FRAME_MESSAGES = 4000
@@ -79,8 +79,8 @@ class Source:
 
 
 class Batches:
-    def __init__(self, session: Session, topic: str, fields: Reply, wait_for_room: bool) -> None:
-        self._session = session
+    def __init__(self, channel: Channel, topic: str, fields: Reply, wait_for_room: bool) -> None:
+        self._channel = channel
         self._fields = {"topic": topic, **fields}
         self._wait_for_room = wait_for_room
         self.stored = 0
@@ -89,7 +89,7 @@ class Batches:
         self._sent: list[bytes] = []
         self._call: Call | None = None
         self._frame_messages = _FRAME_MESSAGES  # halves on a refusal, and doubles on success
-        self._pause_seconds = 0.0  # set while there is no room
+        self._backoff_seconds = 0.0  # set while there is no room
         self._no_room: Error | None = None
         self._failure: Error | None = None
 
@@ -97,7 +97,7 @@ class Batches:
         """Returns whether to run `make_room` before the next. What is added goes out with no further call."""
         self._waiting += run
         self._waiting_bytes += sum(map(len, run))
-        if self._call is None and not self._pause_seconds:
+        if self._call is None and not self._backoff_seconds:
             self._send()
             return True
         return self._failure is not None or self._is_full()
@@ -112,9 +112,9 @@ class Batches:
         return self.stored
 
     def stop(self) -> None:
-        self._session.timers.pop(self._send, None)
+        self._channel.timers.pop(self._send, None)
         if self._call:
-            self._session.withdraw(self._call)
+            self._channel.withdraw(self._call)
 
     def incomplete(self, cause: Error) -> Incomplete:
         uncertain = isinstance(cause, Unavailable) and cause.uncertain
@@ -124,11 +124,13 @@ class Batches:
         return len(self._waiting) >= _FRAME_MESSAGES or self._waiting_bytes >= _FRAME_BYTES
 
     def _progress(self) -> Steps[None]:
-        before, session = self.stored, self._session
-        yield Wait(lambda: self._failure or self.stored > before, session.timeout)
+        before, channel = self.stored, self._channel
+        yield Wait(lambda: self._failure or self.stored > before, channel.timeout)
         if not self._failure and self.stored == before:
             uncertain = bool(self._call and (self._call.on_wire or self._call.uncertain))
-            self._failure = session.silence(True) if uncertain else self._no_room or session.silence()
+            self._failure = (
+                channel.timeout_error(True) if uncertain else self._no_room or channel.timeout_error()
+            )
         if self._failure:
             raise self._failure
 
@@ -140,7 +142,7 @@ class Batches:
         self._waiting_bytes -= sum(map(len, self._sent))
         frame = {**self._fields, "messages": Raw(b"[%b]" % b",".join(self._sent)), "receipt": unique_name()}
         try:
-            self._call = self._session.submit(frame, repeatable=True, then=self._answered)
+            self._call = self._channel.submit(frame, repeatable=True, on_done=self._answered)
         except Error as error:
             self._failure = error
 
@@ -149,7 +151,7 @@ class Batches:
         code = error.code if isinstance(error, Refused) else None
         if error is None:
             self.stored += len(self._sent)
-            self._sent, self._pause_seconds = [], 0.0
+            self._sent, self._backoff_seconds = [], 0.0
             self._frame_messages = min(2 * self._frame_messages, _FRAME_MESSAGES)
             self._send()
         elif code in _FEWER_MAY_PASS and len(self._sent) > 1:
@@ -160,8 +162,8 @@ class Batches:
                 log.info("waiting for room: %s", error)
             self._no_room = error
             self._take_back()
-            self._pause_seconds = longer_pause(self._pause_seconds)
-            self._session.later(self._pause_seconds, self._send)
+            self._backoff_seconds = longer_backoff(self._backoff_seconds)
+            self._channel.call_later(self._backoff_seconds, self._send)
         else:
             self._failure = error
 

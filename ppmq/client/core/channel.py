@@ -12,15 +12,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import DecodeError, Struct, json
 
+from ppmq.client.core.heartbeat import Heartbeat
 from ppmq.client.endpoint import Endpoint, has_tls
 from ppmq.client.errors import Closed, Unavailable
 from ppmq.client.messages import encode
-from ppmq.client.pulse import Pulse
 from ppmq.protocol.errors import Code, Error, Refused
 
 log = logging.getLogger("ppmq.client")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.01, 0.5
 DIAL_SECONDS, LISTED_DIAL_SECONDS = 10.0, 3.0  # the second where there are other addresses to try
 
 T = TypeVar("T")
@@ -56,15 +56,15 @@ class Listener(Protocol):
 
 
 class Call:
-    __slots__ = ("error", "id", "line", "on_wire", "repeatable", "reply", "then", "uncertain")
+    __slots__ = ("error", "id", "line", "on_done", "on_wire", "repeatable", "reply", "uncertain")
 
     def __init__(
-        self, number: int, line: bytes, repeatable: bool, then: Callable[["Call"], None] | None
+        self, number: int, line: bytes, repeatable: bool, on_done: Callable[["Call"], None] | None
     ) -> None:
         self.id = number
         self.line = line
         self.repeatable = repeatable
-        self.then = then
+        self.on_done = on_done
         self.on_wire = False
         self.uncertain = False  # an earlier sending may have taken effect
         self.reply: Reply | None = None
@@ -74,27 +74,27 @@ class Call:
         return self.reply is not None or self.error is not None
 
 
-class _Fault(Struct):
+class _ErrorBody(Struct):
     code: str
     message: str
 
 
-class _Head(Struct):
+class _Envelope(Struct):
     id: int | None = None
     topic: str | None = None  # an error that names one is a watch's, and ends no connection
-    error: _Fault | None = None
+    error: _ErrorBody | None = None
 
 
-_decode_head = json.Decoder(_Head).decode
+_decode_envelope = json.Decoder(_Envelope).decode
 
 
-class Session:
+class Channel:
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
         self.endpoints = deque(endpoint.each())  # the one in use comes first
         self.endpoint = self.endpoints[0]
         self.dial_seconds = LISTED_DIAL_SECONDS if endpoint.nodes else DIAL_SECONDS
         self.hang_up: Callable[[], None] | None = None  # a driver's, while it has a connection
-        self._pulse = Pulse(self) if endpoint.nodes else None
+        self._heartbeat = Heartbeat(self) if endpoint.nodes else None
         self.timeout = timeout
         self.listener: Listener | None = None
         self.closed = False
@@ -109,23 +109,23 @@ class Session:
         self._login: Call | None = None
         self._input = bytearray()
         self._last_id = 0
-        self._trouble: str | None = None  # why the daemon is not answering
-        self._last_words: str | None = None
-        self._pause_seconds = 0.0
-        self._hopeless = 0  # addresses in a row that trying again would not help
+        self._unavailable_reason: str | None = None  # why the daemon is not answering
+        self._close_reason: str | None = None
+        self._backoff_seconds = 0.0
+        self._permanent_failures = 0  # addresses in a row that trying again would not help
 
     # What the work uses
 
-    def submit(self, frame: Reply, repeatable: bool, then: Callable[[Call], None] | None = None) -> Call:
+    def submit(self, frame: Reply, repeatable: bool, on_done: Callable[[Call], None] | None = None) -> Call:
         if self.closed:
             raise Closed("the connection is closed")
-        call = self._new_call(frame, repeatable, then)
+        call = self._new_call(frame, repeatable, on_done)
         self._calls[call.id] = call
         if self.ready:
             self._unsent.append(call)
         return call
 
-    def tell(self, frame: Reply) -> None:
+    def send(self, frame: Reply) -> None:
         """Send a frame that gets no reply, if there is a connection."""
         if self.ready:
             self._unsent.append(encode(frame) + b"\n")
@@ -141,27 +141,27 @@ class Session:
         finally:
             self.withdraw(call)
         if call.reply is None:
-            raise call.error or self.silence(call.on_wire or call.uncertain)
+            raise call.error or self.timeout_error(call.on_wire or call.uncertain)
         return call.reply
 
-    def silence(self, uncertain: bool = False) -> Unavailable:
-        cause = f": {self._trouble}" if self._trouble else f" within {self.timeout:g} s"
+    def timeout_error(self, uncertain: bool = False) -> Unavailable:
+        cause = f": {self._unavailable_reason}" if self._unavailable_reason else f" within {self.timeout:g} s"
         addresses = " or ".join(sorted(endpoint.address for endpoint in self.endpoints))
         return Unavailable(f"no answer from the daemon at {addresses}{cause}", uncertain)
 
-    def later(self, seconds: float, action: Callable[[], None]) -> None:
+    def call_later(self, seconds: float, action: Callable[[], None]) -> None:
         self.timers.setdefault(action, monotonic() + seconds)
 
     def close(self) -> None:
         self.closed = True
         self._disconnect(Closed("the connection is closed"))
 
-    def may_be_moved(self) -> bool:
+    def can_fail_over(self) -> bool:
         """It is listening for an answer, and another connection could carry on with all that it has asked."""
         return self.wants_input() and all(call.repeatable for call in self._calls.values() if call.on_wire)
 
-    def move_on(self, trouble: str) -> None:
-        self._last_words = trouble
+    def fail_over(self, reason: str) -> None:
+        self._close_reason = reason
         if self.hang_up:
             self.hang_up()
 
@@ -173,10 +173,10 @@ class Session:
     def wants_input(self) -> bool:
         return bool(self._calls) or not (self.listener and self.listener.is_full())
 
-    def pause(self) -> float:
+    def next_backoff(self) -> float:
         """Seconds to wait before trying again. They grow until the daemon accepts something."""
-        self._pause_seconds = longer_pause(self._pause_seconds)
-        return self._pause_seconds
+        self._backoff_seconds = longer_backoff(self._backoff_seconds)
+        return self._backoff_seconds
 
     def tick(self) -> float | None:
         """Do what is due, and return when to call again, by the monotonic clock."""
@@ -194,8 +194,8 @@ class Session:
         return min(self.timers.values(), default=None)
 
     def opened(self) -> None:
-        if self._pulse:
-            self._pulse.start()
+        if self._heartbeat:
+            self._heartbeat.start()
         if self.endpoint.user is None:
             self._begin()
             return
@@ -215,9 +215,9 @@ class Session:
 
     def received(self, data: bytes) -> None:
         """Raises an Error if this connection is of no use; the driver then ends it and calls `lost`."""
-        if self._pulse and data:
-            self._pulse.heard()
-            self._hopeless = 0
+        if self._heartbeat and data:
+            self._heartbeat.heard()
+            self._permanent_failures = 0
         *lines, rest = data.split(b"\n")
         if lines and self._input:
             lines[0] = bytes(self._input) + lines[0]
@@ -232,37 +232,37 @@ class Session:
     def lost(self, cause: Exception | None) -> None:
         """A connection ended, or could not be made."""
         self.hang_up = None
-        if self._pulse:
-            self._pulse.stop()
+        if self._heartbeat:
+            self._heartbeat.stop()
         if not self.closed:
-            self._note_loss(cause)
+            self._record_loss(cause)
             self.endpoints.rotate(-1)
             self.endpoint = self.endpoints[0]
 
-    def leave_to_parent(self) -> None:
+    def reset_after_fork(self) -> None:
         """After a fork: forget all work, without a word to the daemon."""
         self._reset()
         if self.listener:
             self.listener.lost(Closed("this belongs to the parent process; make a new one after a fork"))
 
-    def _note_loss(self, cause: Exception | None) -> None:
+    def _record_loss(self, cause: Exception | None) -> None:
         if isinstance(cause, Error):
             self._disconnect(cause)
             return
-        trouble = self._last_words or _describe(cause)
-        self._hopeless = self._hopeless + 1 if _is_lasting(cause, self.endpoint) else 0
-        if self._hopeless >= len(self.endpoints):
-            self._disconnect(Unavailable(f"cannot connect to {self.endpoint.address}: {trouble}"))
+        reason = self._close_reason or _describe(cause)
+        self._permanent_failures = self._permanent_failures + 1 if _is_permanent(cause, self.endpoint) else 0
+        if self._permanent_failures >= len(self.endpoints):
+            self._disconnect(Unavailable(f"cannot connect to {self.endpoint.address}: {reason}"))
             return
-        if self._trouble is None and self.wants_connection():
-            log.info("waiting for the daemon at %s: %s", self.endpoint.address, trouble)
-        self._trouble = trouble if self.wants_connection() else None
+        if self._unavailable_reason is None and self.wants_connection():
+            log.info("waiting for the daemon at %s: %s", self.endpoint.address, reason)
+        self._unavailable_reason = reason if self.wants_connection() else None
         self._disconnect(None)
 
-    def _new_call(self, frame: Reply, repeatable: bool, then: Callable[[Call], None] | None) -> Call:
+    def _new_call(self, frame: Reply, repeatable: bool, on_done: Callable[[Call], None] | None) -> Call:
         self._last_id += 1
         given = {name: value for name, value in frame.items() if value is not None}
-        return Call(self._last_id, encode({**given, "id": self._last_id}) + b"\n", repeatable, then)
+        return Call(self._last_id, encode({**given, "id": self._last_id}) + b"\n", repeatable, on_done)
 
     def _begin(self) -> None:
         waiting, self.ready = list(self._calls.values()), True
@@ -271,31 +271,31 @@ class Session:
         self._unsent.extend(waiting)
 
     def _read(self, line: bytes) -> None:
-        head = _decode_head(line)
-        if head.id is None:
-            if head.error and head.topic is None:
-                self._dismissed(head.error)
+        envelope = _decode_envelope(line)
+        if envelope.id is None:
+            if envelope.error and envelope.topic is None:
+                self._on_closing_error(envelope.error)
             elif self.listener:
                 self.listener.pushed(line)
-        elif self._login and head.id == self._login.id:
-            if head.error and head.error.code == Code.UNAVAILABLE:
-                raise ConnectionError(head.error.message)
-            if head.error:
-                raise Refused(head.error.code, head.error.message)
+        elif self._login and envelope.id == self._login.id:
+            if envelope.error and envelope.error.code == Code.UNAVAILABLE:
+                raise ConnectionError(envelope.error.message)
+            if envelope.error:
+                raise Refused(envelope.error.code, envelope.error.message)
             self._login = None
             self._begin()
-        elif call := self._calls.get(head.id):
-            self._answered(call, head.error, line)
+        elif call := self._calls.get(envelope.id):
+            self._answered(call, envelope.error, line)
 
-    def _answered(self, call: Call, fault: _Fault | None, line: bytes) -> None:
+    def _answered(self, call: Call, refusal: _ErrorBody | None, line: bytes) -> None:
         call.on_wire = False
-        if fault and fault.code == Code.UNAVAILABLE and call.repeatable:
-            call.uncertain, self._trouble = True, fault.message
-            self.later(self.pause(), self._resend)
+        if refusal and refusal.code == Code.UNAVAILABLE and call.repeatable:
+            call.uncertain, self._unavailable_reason = True, refusal.message
+            self.call_later(self.next_backoff(), self._resend)
             return
-        self._trouble, self._pause_seconds = None, 0.0
-        if fault:
-            call.error = Refused(fault.code, fault.message)
+        self._unavailable_reason, self._backoff_seconds = None, 0.0
+        if refusal:
+            call.error = Refused(refusal.code, refusal.message)
         else:
             call.reply = json.decode(line)
         self._finish(call)
@@ -305,18 +305,18 @@ class Session:
             unsent = set(self._unsent)
             self._unsent += [call for call in self._calls.values() if not call.on_wire and call not in unsent]
 
-    def _dismissed(self, fault: _Fault) -> None:
+    def _on_closing_error(self, refusal: _ErrorBody) -> None:
         """The daemon is ending the connection. A frame that was too large would only end the next one too."""
-        self._last_words = fault.message
+        self._close_reason = refusal.message
         sent = [call for call in self._calls.values() if call.on_wire]
-        if fault.code == Code.TOO_LARGE and sent:
+        if refusal.code == Code.TOO_LARGE and sent:
             call = max(sent, key=lambda call: len(call.line))
             if not call.uncertain:
-                self.ready, call.error = False, Refused(fault.code, fault.message)
+                self.ready, call.error = False, Refused(refusal.code, refusal.message)
                 self._finish(call)
 
     def _disconnect(self, error: Error | None) -> None:
-        self.ready, self._login, self._last_words = False, None, None
+        self.ready, self._login, self._close_reason = False, None, None
         self._unsent.clear()
         self._input.clear()
         if self.listener:
@@ -325,7 +325,7 @@ class Session:
             call.uncertain, call.on_wire = call.uncertain or call.on_wire, False
             if call.uncertain and (error or not call.repeatable):
                 call.error = Unavailable(
-                    f"lost the daemon at {self.endpoint.address}: {error or self._trouble}", True
+                    f"lost the daemon at {self.endpoint.address}: {error or self._unavailable_reason}", True
                 )
             else:
                 call.error = error
@@ -334,15 +334,15 @@ class Session:
 
     def _finish(self, call: Call) -> None:
         del self._calls[call.id]
-        if call.then:
-            call.then(call)
+        if call.on_done:
+            call.on_done(call)
 
 
-def longer_pause(pause_seconds: float) -> float:
-    return min(max(2 * pause_seconds, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+def longer_backoff(backoff_seconds: float) -> float:
+    return min(max(2 * backoff_seconds, _FIRST_BACKOFF_SECONDS), _LONGEST_BACKOFF_SECONDS)
 
 
-def _is_lasting(cause: Exception | None, endpoint: Endpoint) -> bool:
+def _is_permanent(cause: Exception | None, endpoint: Endpoint) -> bool:
     """Trying again would not help."""
     if not has_tls(endpoint):
         return isinstance(cause, PermissionError)

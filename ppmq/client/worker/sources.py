@@ -6,13 +6,13 @@ from typing import Protocol
 
 from msgspec import Struct, json
 
+from ppmq.client.core.channel import Call, Reply, Steps, Wait
 from ppmq.client.messages import Fields, StoredMessage
-from ppmq.client.session import Call, Reply, Steps, Wait
+from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.client.worker.job import Job
-from ppmq.client.worker.line import Line
 from ppmq.protocol.errors import Error
 
-_FIRST_CONTACT_SECONDS = 30.0
+_FIRST_CONNECTION_SECONDS = 30.0
 
 
 class Delivery(Struct):
@@ -28,11 +28,11 @@ class Delivery(Struct):
 decode_delivery = json.Decoder(Delivery).decode
 
 
-class Taker(Protocol):
-    def take(self, job: Job, source: object) -> None:
+class JobSink(Protocol):
+    def take(self, job: Job, connection: object) -> None:
         """The job is in flight for as long as `source`, a connection, lasts."""
 
-    def lose(self, source: object) -> None: ...
+    def lose(self, connection: object) -> None: ...
 
     def fail(self, error: Error) -> None: ...
 
@@ -40,20 +40,20 @@ class Taker(Protocol):
         """The daemon has come or gone."""
 
 
-class Intake(ABC):
+class JobSource(ABC):
     """It is also the listener of the line's session."""
 
-    def __init__(self, line: Line, topic: str | None, taker: Taker) -> None:
-        self._line = line
+    def __init__(self, daemon: DaemonConnection, topic: str | None, sink: JobSink) -> None:
+        self._daemon = daemon
         self._topic = topic
-        self._taker = taker
+        self._sink = sink
         self._pid = os.getpid()
         self.is_connected = False
         self._opening: Call | None = None
         self._error: Error | None = None
 
     @abstractmethod
-    def _greeting(self) -> Reply:
+    def _opening_frame(self) -> Reply:
         """The first frame of each connection."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Intake(ABC):
         """Hold at most this many messages of a topic, if the daemon can be told."""
 
     @abstractmethod
-    async def hand_back(self) -> None:
+    async def requeue_unacked(self) -> None:
         """Confirm the acks so far, and return all else at the cost of no attempt."""
 
     @abstractmethod
@@ -71,65 +71,67 @@ class Intake(ABC):
     def _disconnected(self) -> None: ...
 
     async def open(self) -> None:
-        await self._line.link.run(self._first_contact())
+        await self._daemon.driver.run(self._first_connection())
 
     def opened(self) -> None:
-        self._opening = self._line.session.submit(self._greeting(), repeatable=True, then=self._greeted)
+        self._opening = self._daemon.channel.submit(
+            self._opening_frame(), repeatable=True, on_done=self._on_opened
+        )
 
     def lost(self, error: Error | None) -> None:
         if os.getpid() != self._pid:
             return  # each forked child hears this, and must not end the connections that it shares with us
         if self._opening:
-            self._line.session.withdraw(self._opening)
+            self._daemon.channel.withdraw(self._opening)
             self._opening, self.is_connected = None, False
             self._disconnected()
-            self._taker.wake()
-        if error and not self._line.session.closed:
+            self._sink.wake()
+        if error and not self._daemon.channel.closed:
             self._fail(error)
 
     def is_full(self) -> bool:
         return False
 
     def release(self) -> None:
-        self._line.close()
+        self._daemon.close()
 
-    def _first_contact(self) -> Steps[None]:
-        self._line.session.listener = self
-        yield Wait(lambda: self.is_connected or self._error, _FIRST_CONTACT_SECONDS)
+    def _first_connection(self) -> Steps[None]:
+        self._daemon.channel.listener = self
+        yield Wait(lambda: self.is_connected or self._error, _FIRST_CONNECTION_SECONDS)
         if not self.is_connected:
-            raise self._error or self._line.session.silence()
+            raise self._error or self._daemon.channel.timeout_error()
 
-    def _greeted(self, call: Call) -> None:
+    def _on_opened(self, call: Call) -> None:
         if call.error:
             self._fail(call.error)
         else:
             self.is_connected = True
-            self._taker.wake()
+            self._sink.wake()
 
     def _fail(self, error: Error) -> None:
         self._error = error
-        self._taker.fail(error)
+        self._sink.fail(error)
 
 
-class Subscribed(Intake):
+class SubscriptionSource(JobSource):
     _window = 0
 
     def set_window(self, count: int) -> None:
         if count != self._window:
             self._window = count
-            self._line.tell(**self._greeting())
+            self._daemon.send(**self._opening_frame())
 
-    async def hand_back(self) -> None:
-        await self._line.ask("UNSUBSCRIBE", topic=self._topic)
+    async def requeue_unacked(self) -> None:
+        await self._daemon.request("UNSUBSCRIBE", topic=self._topic)
 
     def pushed(self, line: bytes) -> None:
         for job in decode_delivery(line).jobs():
-            self._taker.take(job, self)
+            self._sink.take(job, self)
 
-    def _greeting(self) -> Reply:
+    def _opening_frame(self) -> Reply:
         topic = {} if self._topic is None else {"topic": self._topic}
         window = {"max_in_flight": self._window, "epochs": True}
-        return {"command": "SUBSCRIBE", "subscriber": self._line.subscriber, **topic, **window}
+        return {"command": "SUBSCRIBE", "subscriber": self._daemon.subscriber, **topic, **window}
 
     def _disconnected(self) -> None:
-        self._taker.lose(self)
+        self._sink.lose(self)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ppmq.client.core.channel import Reply
 from ppmq.client.messages import Duration, duration_text
-from ppmq.client.session import Reply
 from ppmq.client.worker.claims import Idempotent
+from ppmq.client.worker.daemon_connection import describe_job, log
 from ppmq.client.worker.job import Job, sendable_seconds
-from ppmq.client.worker.line import log, named
 from ppmq.client.worker.outcomes import Failed
 
 RetryFunction = Callable[[int], Duration | None]
@@ -16,7 +16,7 @@ _LONGEST_DEFAULT_DELAY_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkerConfig:
     topic: str | None
     subscriber: str
     concurrency: int = 1
@@ -35,6 +35,6 @@ class Plan:
                 delay = self.retry(job.attempt)
                 return {"dead": True} if delay is None else {"delay": duration_text(sendable_seconds(delay))}
             except Exception:
-                log.exception("the retry function failed, so %s gets the topic's delay", named(job))
+                log.exception("the retry function failed, so %s gets the topic's delay", describe_job(job))
         doubled_seconds = 1 << min(job.attempt - 1, _LONGEST_DEFAULT_DELAY_SECONDS.bit_length())
         return {"default_delay": duration_text(min(doubled_seconds, _LONGEST_DEFAULT_DELAY_SECONDS))}

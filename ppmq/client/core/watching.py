@@ -5,6 +5,8 @@ from collections import deque
 
 from msgspec import Struct, convert, json
 
+from ppmq.client.core.channel import Channel, Reply
+from ppmq.client.core.server_streams import QueuedServerStream
 from ppmq.client.events import (
     Event,
     Joined,
@@ -17,14 +19,12 @@ from ppmq.client.events import (
     Since,
     position_of,
 )
-from ppmq.client.feeds import QueuedFeed
 from ppmq.client.messages import Fields, Identity
-from ppmq.client.session import Reply, Session
 from ppmq.protocol import deltas
 from ppmq.protocol.errors import Code, Error, Refused
 
 
-class Wish(Struct, frozen=True):
+class WatchOptions(Struct, frozen=True):
     topic: str
     route: str
     retained: bool
@@ -59,12 +59,12 @@ class _Frame(Struct):
 _decode = json.Decoder(_Frame).decode
 
 
-class Watching(QueuedFeed[Event]):
-    def __init__(self, session: Session, wish: Wish, since: Since | None) -> None:
-        super().__init__(session)
-        if wish.retained and since is not None:
+class Watching(QueuedServerStream[Event]):
+    def __init__(self, channel: Channel, options: WatchOptions, since: Since | None) -> None:
+        super().__init__(channel)
+        if options.retained and since is not None:
             raise Refused(Code.INVALID, "give retained or since, not both: no log has the removals")
-        self._wish = wish
+        self._options = options
         self._position = position_of(since)  # of the last message; None where that is no way to resume
         self._has_begun = False
         self._bases: deltas.Bases[int] = deltas.Bases()
@@ -72,19 +72,19 @@ class Watching(QueuedFeed[Event]):
         self._present: dict[str, Identity] | None = None  # by client, where the daemon lists them
 
     def opening(self) -> Reply:
-        fields = {name: getattr(self._wish, name) for name in Wish.__struct_fields__}
+        fields = {name: getattr(self._options, name) for name in WatchOptions.__struct_fields__}
         return {"command": "WATCH", **fields, "since": self._position and self._position._asdict()}
 
     def accepted(self, reply: Reply) -> None:
         # Without an epoch, a topic may have come and gone unseen.
         if self._has_begun and not (self._position and self._position.epoch):
-            self._items.append(Lost(self._wish.topic))
+            self._items.append(Lost(self._options.topic))
         self._has_begun = True
-        if "epoch" in reply and not self._wish.retained:
+        if "epoch" in reply and not self._options.retained:
             offset = self._position.offset if self._position else reply["offset"]
             self._position = Position(reply["epoch"], offset)
         if "clients" in reply:
-            self._call_roll(convert(reply["clients"], list[Identity]))
+            self._sync_presence(convert(reply["clients"], list[Identity]))
 
     def refused(self, error: Error) -> None:
         if isinstance(error, Refused) and error.code == Code.POSITION_LOST and self._position:
@@ -93,11 +93,11 @@ class Watching(QueuedFeed[Event]):
         else:
             super().refused(error)
 
-    def keep(self, line: bytes) -> None:
+    def buffer(self, line: bytes) -> None:
         if self.is_opening():
             return  # of the watch that is being replaced
         frame = _decode(line)
-        if frame.error and (self._position or self._wish.retained):
+        if frame.error and (self._position or self._options.retained):
             self.opened()  # the history may have it all, if only presence or the store's state was lost
         elif frame.error or frame.missed:
             self._items.append(Lost(frame.topic))
@@ -118,7 +118,7 @@ class Watching(QueuedFeed[Event]):
         if self._unrestored and self._unrestored[0][0] is event:
             message, fields = self._unrestored.popleft()
             if not self._restore(message.topic, fields):
-                if self.session.ready and not self.is_opening():
+                if self.channel.ready and not self.is_opening():
                     self.opened()  # a new watch starts with whole payloads
                 return Lost(message.topic)
         return event
@@ -127,7 +127,7 @@ class Watching(QueuedFeed[Event]):
         epoch = frame.epoch
         messages = [LoggedMessage(frame.topic, epoch, fields) for fields in frame.messages]
         self._items += messages
-        if self._wish.delta and not frame.retained:
+        if self._options.delta and not frame.retained:
             self._unrestored += zip(messages, frame.messages, strict=True)
         if self._position:
             self._position = Position(epoch, frame.messages[-1].offset)
@@ -148,23 +148,23 @@ class Watching(QueuedFeed[Event]):
         self._bases.keep(where, fields.offset, payload)
         return True
 
-    def _call_roll(self, clients: list[Identity]) -> None:
+    def _sync_presence(self, clients: list[Identity]) -> None:
         """Tell of those who came and went while there was no watch."""
         self._present, there = self._present or {}, {who.client for who in clients}
         for who in [who for who in self._present.values() if who.client not in there]:
-            self._leave(self._wish.topic, who)
+            self._leave(self._options.topic, who)
         for who in clients:
-            self._join(self._wish.topic, who)
+            self._join(self._options.topic, who)
 
     def _join(self, topic: str, who: Identity) -> None:
         if self._present is None:
             self._items.append(Joined(topic, who))
         elif who.client not in self._present:
             self._present[who.client] = who
-            self._items.append(Joined(self._wish.topic, who))
+            self._items.append(Joined(self._options.topic, who))
 
     def _leave(self, topic: str, who: Identity) -> None:
         if self._present is None:
             self._items.append(Left(topic, who))
         elif self._present.pop(who.client, None):
-            self._items.append(Left(self._wish.topic, who))
+            self._items.append(Left(self._options.topic, who))

@@ -55,7 +55,7 @@ def until(daemon, **expected):
     eventually(lambda: expected.items() <= daemon.counts().items())
 
 
-class Workshop:
+class WorkerHarness:
     def __init__(self, folder):
         self.folder = folder
         self._processes = []
@@ -110,6 +110,6 @@ class Workshop:
 
 
 @pytest.fixture
-def shop(tmp_path):
-    with Workshop(tmp_path) as workshop:
-        yield workshop
+def workers(tmp_path):
+    with WorkerHarness(tmp_path) as harness:
+        yield harness

@@ -10,38 +10,38 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from ppmq.client.blocking import connect
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.outbox.spool import Entry, Row, Spool
+from ppmq.client.sync.client import connect
 from ppmq.protocol.errors import Code, Error, Refused, quoted
 
 log = logging.getLogger("ppmq.outbox")
 
 _ROUND_MESSAGES = 500
 _ROUND_BYTES = 512 << 10
-_LOOK_SECONDS = 1.0  # for what a process has left that no longer runs
-_TURN_SECONDS = 0.02
+_IDLE_POLL_SECONDS = 1.0  # for what a process has left that no longer runs
+_LOCK_RETRY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _STALL_SECONDS, _CLOSING_SECONDS = 0.5, 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
-_PASSING = (Code.QUEUE_FULL, Code.DISK_FULL, Code.UNAVAILABLE)
+_TRANSIENT = (Code.QUEUE_FULL, Code.DISK_FULL, Code.UNAVAILABLE)
 
 
-class Courier:
+class OutboxRelay:
     def __init__(self, spool: Spool, endpoint: Endpoint) -> None:
         self.pid = os.getpid()
         self._spool = spool
         self._mq = connect(endpoint)
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._stopped = threading.Event()
         self._confirmed: Row | None = None  # the last one that the daemon has and the spool still holds
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._run, name="ppmq-outbox", daemon=True)
-        _couriers.add(self)
+        _relays.add(self)
         self._thread.start()
 
     def wake(self) -> None:
-        self._bell.set()
+        self._wakeup.set()
 
     def abandon(self) -> None:
         """End once the messages have left. For a finalizer or a signal handler, so it takes no lock."""
@@ -69,7 +69,7 @@ class Courier:
                 self.wait(_CLOSING_SECONDS, _STALL_SECONDS)
         finally:
             self._stopped.set()
-            self._bell.set()
+            self._wakeup.set()
             self._mq.close()
             self._thread.join()
 
@@ -79,12 +79,12 @@ class Courier:
         finally:
             self._mq.close()
             self._spool.disconnect()
-            _couriers.discard(self)
+            _relays.discard(self)
 
     def _serve(self) -> None:
         pause_seconds = 0.0  # set while it fails
         while not self._stopped.is_set():
-            self._bell.clear()
+            self._wakeup.clear()
             is_abandoned = self._is_abandoned  # read first, so that the round sees its last message
             try:
                 rest_seconds = self._round()
@@ -98,15 +98,15 @@ class Courier:
                 if is_abandoned and rest_seconds:  # nothing is left, or another courier is at it
                     return
                 if not self._stopped.is_set():
-                    self._bell.wait(rest_seconds)
+                    self._wakeup.wait(rest_seconds)
 
     def _round(self) -> float:
         """Send the oldest messages, and return the seconds until it should look again."""
         if not self._spool.span():
-            return _LOOK_SECONDS
-        with self._spool.turn_to_send() as is_mine:
+            return _IDLE_POLL_SECONDS
+        with self._spool.send_lock() as is_mine:
             if not is_mine:
-                return _TURN_SECONDS
+                return _LOCK_RETRY_SECONDS
             try:
                 for rows in _frames(self._spool.head(_ROUND_MESSAGES, _ROUND_BYTES)):
                     self._send(rows)
@@ -126,7 +126,7 @@ class Courier:
             if len(rows) > 1:
                 self._send(rows[: len(rows) // 2])
                 self._send(rows[len(rows) // 2 :])
-            elif refusal.code in _PASSING:
+            elif refusal.code in _TRANSIENT:
                 raise
             else:
                 self._set_aside(rows[0], refusal)
@@ -149,13 +149,13 @@ class Courier:
             self._spool.remove_through(row)
 
 
-_couriers: set[Courier] = set()
+_relays: set[OutboxRelay] = set()
 
 
 @atexit.register
 def _close_all() -> None:
-    for courier in list(_couriers):
-        courier.close()
+    for relay in list(_relays):
+        relay.close()
 
 
 def _frames(rows: list[Row]) -> Iterator[list[Row]]:

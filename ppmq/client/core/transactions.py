@@ -7,11 +7,11 @@ from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct, json
 
-from ppmq.client.commands import request, unique_name
+from ppmq.client.core.channel import Channel, Reply, Steps, log
+from ppmq.client.core.commands import request, unique_name
+from ppmq.client.core.server_streams import QueuedServerStream
 from ppmq.client.errors import Closed
-from ppmq.client.feeds import QueuedFeed
 from ppmq.client.messages import Duration, Outgoing, duration_text
-from ppmq.client.session import Reply, Session, Steps, log
 from ppmq.protocol.errors import Code, Error, Refused
 
 C = TypeVar("C")
@@ -33,10 +33,10 @@ class Prepared:
     """One transaction. It is in `running` while its block runs, so this client gives no verdict on it."""
 
     def __init__(
-        self, session: Session, running: set[str], group: str | None, timeout: Duration | None
+        self, channel: Channel, running: set[str], group: str | None, timeout: Duration | None
     ) -> None:
         self.id = unique_name()
-        self._session = session
+        self._channel = channel
         self._running = running
         self._settings = {"group": group, "timeout": duration_text(timeout)}
         self._tried = 0
@@ -53,7 +53,7 @@ class Prepared:
         self._tried += 1
         part, messages = str(self._tried), [Raw(message._encoded)]
         yield from request(
-            self._session,
+            self._channel,
             "PREPARE",
             transaction=self.id,
             part=part,
@@ -68,14 +68,14 @@ class Prepared:
             if went_well and self._confirmed:
                 # A publish that raised must not appear, even if the daemon did get it.
                 parts = self._confirmed if len(self._confirmed) < self._tried else None
-                yield from request(self._session, "COMMIT", transaction=self.id, parts=parts)
+                yield from request(self._channel, "COMMIT", transaction=self.id, parts=parts)
             elif self._tried:
-                yield from decide(self._session, self.id, False)
+                yield from decide(self._channel, self.id, False)
         finally:
             self._running.discard(self.id)
 
 
-def decide(session: Session, transaction: str, verdict: object) -> Steps[None]:
+def decide(channel: Channel, transaction: str, verdict: object) -> Steps[None]:
     """A failure is only logged, for the daemon will ask again."""
     if verdict is None:
         return
@@ -84,20 +84,20 @@ def decide(session: Session, transaction: str, verdict: object) -> Steps[None]:
         log.error("the check of transaction %r returned a %s, not True, False or None", transaction, kind)
         return
     try:
-        yield from request(session, "COMMIT" if verdict else "ROLLBACK", transaction=transaction)
+        yield from request(channel, "COMMIT" if verdict else "ROLLBACK", transaction=transaction)
     except Error as error:
         log.warning("transaction %r is left undecided: %s", transaction, error)
 
 
-class _Question(Struct):
+class _CheckFrame(Struct):
     check: str | None = None
 
 
-class Questions(QueuedFeed[str], Generic[C]):
+class TransactionChecks(QueuedServerStream[str], Generic[C]):
     """The ids of a group's transactions that timed out, and the function that knows their fate."""
 
-    def __init__(self, session: Session, group: str, running: set[str], check: C) -> None:
-        super().__init__(session)
+    def __init__(self, channel: Channel, group: str, running: set[str], check: C) -> None:
+        super().__init__(channel)
         self.check = check
         self._group = group
         self._running = running
@@ -105,7 +105,7 @@ class Questions(QueuedFeed[str], Generic[C]):
     def opening(self) -> Reply:
         return {"command": "JOIN", "group": self._group}
 
-    def keep(self, line: bytes) -> None:
-        transaction = json.decode(line, type=_Question).check
+    def buffer(self, line: bytes) -> None:
+        transaction = json.decode(line, type=_CheckFrame).check
         if transaction is not None and transaction not in self._running:
             self._items.append(transaction)

@@ -9,15 +9,15 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, json
 
+from ppmq.client.core.channel import Channel, Reply, Steps, Wait
+from ppmq.client.core.inbox import Delivery, Inbox, MessageRef, Origin
+from ppmq.client.core.server_streams import ServerStream
 from ppmq.client.errors import Closed
-from ppmq.client.feeds import Feed
-from ppmq.client.inbox import Delivery, Inbox, Origin, Place
 from ppmq.client.messages import Duration, Fields, StoredMessage, duration_text
-from ppmq.client.session import Reply, Session, Steps, Wait
 from ppmq.protocol.errors import Code, Error, Refused, quoted
 from ppmq.protocol.limits import ASSURED_ACKS
 
-L = TypeVar("L")  # a link
+D = TypeVar("D")  # This is the type of the driver.
 
 _ACK_LINGER_SECONDS = 0.002
 
@@ -29,21 +29,21 @@ class _Frame(Struct):
 
 
 _decode = json.Decoder(_Frame).decode
-_feed_of, _origin_of, _offset_of = map(attrgetter, ("_feed", "_origin", "_fields.offset"))
+_stream_of, _origin_of, _offset_of = map(attrgetter, ("_server_stream", "_origin", "_fields.offset"))
 
 
-class Deliveries(Feed[Delivery]):
+class Deliveries(ServerStream[Delivery]):
     def __init__(
-        self, session: Session, topic: str | None, subscriber: str, max_in_flight: int | None
+        self, channel: Channel, topic: str | None, subscriber: str, max_in_flight: int | None
     ) -> None:
-        super().__init__(session)
+        super().__init__(channel)
         self.subscriber = subscriber
         self._topic = topic
         self._max_in_flight = max_in_flight
         self._connection = 0
         self._inbox = Inbox()
         # Acked after their connection was lost, so they will come again.
-        self._done_before: set[Place] = set()
+        self._acked_while_lost: set[MessageRef] = set()
         self._acks: dict[tuple[str, str], list[int]] = {}
         self._acks_sent_at = 0.0
         self._unconfirmed: Reply | None = None  # the last frame of acks
@@ -53,10 +53,10 @@ class Deliveries(Feed[Delivery]):
     def opening(self) -> Reply:
         return self._command("SUBSCRIBE", max_in_flight=self._max_in_flight, epochs=True)
 
-    def keep(self, line: bytes) -> None:
+    def buffer(self, line: bytes) -> None:
         frame = _decode(line)
         origin, messages = Origin(frame.topic, frame.epoch, self._connection), frame.messages
-        if self._done_before:
+        if self._acked_while_lost:
             messages = [fields for fields in messages if not self._ack_again(origin, fields.offset)]
         self._inbox.add(origin, messages)
 
@@ -76,13 +76,13 @@ class Deliveries(Feed[Delivery]):
     def ack(self, origin: Origin, offset: int) -> bool:
         """Returns whether the driver has work. Only acks in quick succession wait for each other."""
         first = not self._acks
-        self._note_acks(origin, (offset,))
-        if self.session.abandoned and not self._inbox.holds_any():
+        self._record_acks(origin, (offset,))
+        if self.channel.abandoned and not self._inbox.holds_any():
             self.finish()
         elif not self._inbox.unread or monotonic() - self._acks_sent_at > _ACK_LINGER_SECONDS:
             self._send_acks()
         elif first:
-            self.session.later(_ACK_LINGER_SECONDS, self._send_acks)
+            self.channel.call_later(_ACK_LINGER_SECONDS, self._send_acks)
         else:
             return False
         return True
@@ -90,24 +90,24 @@ class Deliveries(Feed[Delivery]):
     def ack_many(self, messages: Sequence["DeliveredMessage[Any]"]) -> None:
         """A frame for each delivery, which is small and the cheapest for the daemon."""
         are_messages = all(issubclass(kind, DeliveredMessage) for kind in set(map(type, messages)))
-        if not (are_messages and set(map(_feed_of, messages)) <= {self}):
+        if not (are_messages and set(map(_stream_of, messages)) <= {self}):
             raise Refused(Code.INVALID, "ack_many takes messages of this subscription; none was acknowledged")
         for origin, run in groupby(messages, _origin_of):
-            self._note_acks(origin, list(map(_offset_of, run)))
+            self._record_acks(origin, list(map(_offset_of, run)))
             self._send_acks()
 
     def nack(
         self, origin: Origin, offset: int, delay: Duration | None, reason: str | None, dead: bool
     ) -> Steps[None]:
         try:
-            yield from self._about(
+            yield from self._request_on_message(
                 origin, offset, "NACK", delay=duration_text(delay), reason=reason, dead=dead
             )
         finally:
-            self._inbox.let_go(origin, (offset,))
+            self._inbox.release(origin, (offset,))
 
     def extend(self, origin: Origin, offset: int, delay: Duration | None) -> Steps[float]:
-        reply = yield from self._about(origin, offset, "EXTEND", delay=duration_text(delay))
+        reply = yield from self._request_on_message(origin, offset, "EXTEND", delay=duration_text(delay))
         return float(reply.get("timeout") or math.inf) if reply.get("count") else 0.0
 
     def set_max_in_flight(self, count: int | None) -> Steps[None]:
@@ -115,7 +115,7 @@ class Deliveries(Feed[Delivery]):
         self._check_open()
         before, self._max_in_flight = self._max_in_flight, count
         try:
-            yield from self.session.result(self.session.submit(self.opening(), repeatable=True))
+            yield from self.channel.result(self.channel.submit(self.opening(), repeatable=True))
         except Error:
             self._max_in_flight = before
             raise
@@ -125,46 +125,48 @@ class Deliveries(Feed[Delivery]):
         since = self._unconfirmed_since
         if frame := self._unconfirmed:
             # Acks may repeat, and a reply to this frame covers those before it.
-            yield from self.session.result(self.session.submit(frame, repeatable=True))
+            yield from self.channel.result(self.channel.submit(frame, repeatable=True))
             if self._unconfirmed is frame:
                 self._unconfirmed = None
         return frame is None or since == self._connection
 
-    def settle(self) -> Steps[None]:
-        self.session.tick()
+    def confirm_acks(self) -> Steps[None]:
+        self.channel.tick()
         if self._finishing:
-            yield Wait(lambda: self.session.closed, self.session.timeout)
-        elif self.session.ready:
+            yield Wait(lambda: self.channel.closed, self.channel.timeout)
+        elif self.channel.ready:
             yield from self.flush()
 
-    def finish(self, blame: BaseException | None = None) -> None:
+    def finish(self, reader_error: BaseException | None = None) -> None:
         if self._finishing:
             return
         self._finishing, self._error = True, self._error or Closed("the subscription is closed")
         self._inbox.drop_all_unread()
-        if not self.session.ready:
-            self.session.close()
+        if not self.channel.ready:
+            self.channel.close()
             return
         self._send_acks()
         # Handed back for free, a message that crashes its program would do so for ever.
-        accused = self._inbox.held() if isinstance(blame, Exception) else []
-        if len(accused) == 1:
-            topic, epoch, offset = accused[0]
-            self.session.tell(
-                self._command("NACK", topic=topic, epoch=epoch, keys=[offset], reason=type(blame).__name__)
+        held = self._inbox.held() if isinstance(reader_error, Exception) else []
+        if len(held) == 1:
+            topic, epoch, offset = held[0]
+            self.channel.send(
+                self._command(
+                    "NACK", topic=topic, epoch=epoch, keys=[offset], reason=type(reader_error).__name__
+                )
             )
         # Of several, any may be to blame. So only confirm the acks, and leave as a killed worker does: the
         # daemon then tries each alone, where a NACK of all would bury the others with the guilty one.
-        last = {} if len(accused) > 1 else self._command("UNSUBSCRIBE")
-        self.session.submit(last, repeatable=False, then=lambda _: self.session.close())
+        last = {} if len(held) > 1 else self._command("UNSUBSCRIBE")
+        self.channel.submit(last, repeatable=False, on_done=lambda _: self.channel.close())
 
     def lost(self, error: Error | None) -> None:
         self._connection += 1
         self._inbox = Inbox()
         self._unread_bytes = 0
         super().lost(error)
-        if self._finishing and not self.session.closed:
-            self.session.close()
+        if self._finishing and not self.channel.closed:
+            self.channel.close()
 
     def release(self) -> None:
         if not self._inbox.holds_any():
@@ -177,67 +179,69 @@ class Deliveries(Feed[Delivery]):
         if self._error:
             raise self._error
 
-    def _about(self, origin: Origin, offset: int, command: str, **fields: Any) -> Steps[Reply]:
+    def _request_on_message(self, origin: Origin, offset: int, command: str, **fields: Any) -> Steps[Reply]:
         """Once its connection is lost, the message may be another worker's, and is left alone."""
         self._check_open()
         if origin.connection != self._connection:
             return {}
         self._send_acks()
         frame = self._command(command, topic=origin.topic, epoch=origin.epoch, keys=[offset], **fields)
-        call = self.session.submit(frame, repeatable=False)
+        call = self.channel.submit(frame, repeatable=False)
         try:
-            yield Wait(lambda: call.is_done() or origin.connection != self._connection, self.session.timeout)
+            yield Wait(lambda: call.is_done() or origin.connection != self._connection, self.channel.timeout)
         finally:
-            self.session.withdraw(call)
+            self.channel.withdraw(call)
         if call.reply is None and origin.connection == self._connection:
-            raise call.error or self.session.silence(call.on_wire)
+            raise call.error or self.channel.timeout_error(call.on_wire)
         return call.reply or {}
 
     def _ack_again(self, origin: Origin, offset: int) -> bool:
         """If it was acked after its connection was lost."""
-        if (place := (origin.topic, origin.epoch, offset)) not in self._done_before:
+        if (ref := (origin.topic, origin.epoch, offset)) not in self._acked_while_lost:
             return False
-        self._done_before.remove(place)
+        self._acked_while_lost.remove(ref)
         self._acks.setdefault((origin.topic, origin.epoch), []).append(offset)
-        self.session.later(0, self._send_acks)
+        self.channel.call_later(0, self._send_acks)
         return True
 
-    def _note_acks(self, origin: Origin, offsets: Sequence[int]) -> None:
+    def _record_acks(self, origin: Origin, offsets: Sequence[int]) -> None:
         self._check_open()
         topic, epoch = origin.topic, origin.epoch
-        twins = self._inbox.settle(origin, offsets)
+        redelivered = self._inbox.settle(origin, offsets)
         if origin.connection != self._connection:
-            self._done_before.update((topic, epoch, offset) for offset in offsets if offset not in twins)
+            self._acked_while_lost.update(
+                (topic, epoch, offset) for offset in offsets if offset not in redelivered
+            )
         if not (self._acks or self._unconfirmed) or origin.connection < self._unconfirmed_since:
             self._unconfirmed_since = origin.connection
         self._acks.setdefault((topic, epoch), []).extend(offsets)
 
     def _send_acks(self) -> None:
-        self.session.timers.pop(self._send_acks, None)
+        self.channel.timers.pop(self._send_acks, None)
         for (topic, epoch), offsets in self._acks.items():
             frame = {"topic": topic, "subscriber": self.subscriber, "epoch": epoch, "acks": offsets}
             while len(offsets) > ASSURED_ACKS:
-                self.session.tell(frame | {"acks": offsets[:ASSURED_ACKS]})
+                self.channel.send(frame | {"acks": offsets[:ASSURED_ACKS]})
                 del offsets[:ASSURED_ACKS]
             self._unconfirmed = frame
-            self.session.tell(frame)
+            self.channel.send(frame)
             self._acks_sent_at = monotonic()
         self._acks.clear()
 
 
-class DeliveredMessage(StoredMessage, Generic[L]):
+class DeliveredMessage(StoredMessage, Generic[D]):
     """What the blocking and the asyncio `Message` share."""
 
-    __slots__ = ("_feed", "_link", "_origin")
+    __slots__ = ("_driver", "_origin", "_server_stream")
 
-    def __init__(self, link: L, feed: Deliveries, delivery: Delivery) -> None:
-        self._link, self._feed = link, feed
+    def __init__(self, driver: D, server_stream: Deliveries, delivery: Delivery) -> None:
+        self._driver, self._server_stream = driver, server_stream
         self._origin, self._fields = delivery
         self.topic = self._origin.topic
 
     @property
     def subscriber(self) -> str:
-        return self._feed.subscriber
+        return self._server_stream.subscriber
 
     @property
     def epoch(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Raw, convert
 
+from ppmq.client.core.channel import Channel, Reply, Steps
 from ppmq.client.events import Position
 from ppmq.client.messages import (
     Fields,
@@ -16,9 +17,8 @@ from ppmq.client.messages import (
     Published,
     StoredMessage,
     duration_text,
-    part_options,
+    split_options,
 )
-from ppmq.client.session import Reply, Session, Steps
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Ack
 
@@ -32,14 +32,14 @@ _DURATION_OPTIONS = frozenset(
     {"ackretry", "deadttl", "delay", "idempotencyttl", "metattl", "retrydelays", "ttl"}
 )
 _SUBSCRIBER_OPTIONS = frozenset({"batchsize", "delay", "maxinflight", "socket"})
-_PAGE = 1000
+_LISTING_LIMIT = 1000
 
 
 def unique_name() -> str:
     return os.urandom(16).hex()
 
 
-def request(session: Session, command: str | None, /, **fields: Any) -> Steps[Reply]:
+def request(channel: Channel, command: str | None, /, **fields: Any) -> Steps[Reply]:
     name = (command or "").upper()
     if name == "PREPARE":
         repeatable = bool(fields.get("part"))
@@ -47,17 +47,17 @@ def request(session: Session, command: str | None, /, **fields: Any) -> Steps[Re
         repeatable = name in _REPEATABLE
         if fields.get("messages") and not fields.get("receipt") and not fields.get("producer"):
             fields["receipt"] = unique_name()
-    reply = yield from session.result(session.submit({"command": command, **fields}, repeatable))
+    reply = yield from channel.result(channel.submit({"command": command, **fields}, repeatable))
     del reply["id"], reply["ok"]
     return reply
 
 
-def publish(session: Session, topic: str, payload: Payload, options: FrameOptions) -> Steps[Published]:
-    of_message, fields = part_options(options)
+def publish(channel: Channel, topic: str, payload: Payload, options: FrameOptions) -> Steps[Published]:
+    of_message, fields = split_options(options)
     message = Raw(Outgoing(payload, **of_message)._encoded)
     frame = {"topic": topic, "messages": [message], "receipt": unique_name(), **fields}
-    call = session.submit(frame, repeatable=True)
-    reply = yield from session.result(call)
+    call = channel.submit(frame, repeatable=True)
+    reply = yield from channel.result(call)
     # After a resend, what the daemon already had is most likely this very call.
     return Published(
         reply["epoch"], reply["offsets"][0], bool(reply.get("duplicates")) and not call.uncertain
@@ -65,7 +65,7 @@ def publish(session: Session, topic: str, payload: Payload, options: FrameOption
 
 
 def declare(
-    session: Session, topic: str | None, subscriber: str | None, options: Mapping[str, Any]
+    channel: Channel, topic: str | None, subscriber: str | None, options: Mapping[str, Any]
 ) -> Steps[None]:
     """With both names, each option goes to the one that has it."""
     of_topic: dict[str, Any] = {}
@@ -74,19 +74,19 @@ def declare(
         is_subscribers = topic is None or (subscriber is not None and key.lower() in _SUBSCRIBER_OPTIONS)
         (of_subscriber if is_subscribers else of_topic)[key] = value
     if topic is None or of_subscriber:
-        yield from request(session, "DECLARE", subscriber=subscriber, options=of_subscriber or None)
+        yield from request(channel, "DECLARE", subscriber=subscriber, options=of_subscriber or None)
     if topic is not None:
-        yield from request(session, "DECLARE", topic=topic, subscriber=subscriber, options=of_topic or None)
+        yield from request(channel, "DECLARE", topic=topic, subscriber=subscriber, options=of_topic or None)
 
 
 def listing(
-    session: Session, command: str, topic: str, subscriber: str, keys: Iterable[Ack] | None, limit: int
+    channel: Channel, command: str, topic: str, subscriber: str, keys: Iterable[Ack] | None, limit: int
 ) -> Steps[list[StoredMessage]]:
     found: list[StoredMessage] = []
     queue, after = _selection(topic, subscriber, keys), None
     while len(found) < limit and queue["keys"] != []:
         reply = yield from request(
-            session, command, **queue, limit=min(limit - len(found), _PAGE), after=after
+            channel, command, **queue, limit=min(limit - len(found), _LISTING_LIMIT), after=after
         )
         found += (StoredMessage(topic, fields) for fields in convert(reply["messages"], list[Fields]))
         if not (after := reply.get("next")):
@@ -94,23 +94,23 @@ def listing(
     return found
 
 
-def sweep(
-    session: Session, command: str, topic: str, subscriber: str, keys: Iterable[Ack] | None, **fields: Any
+def change_messages(
+    channel: Channel, command: str, topic: str, subscriber: str, keys: Iterable[Ack] | None, **fields: Any
 ) -> Steps[int]:
     queue = _selection(topic, subscriber, keys)
     if queue["keys"] == [] or fields.get("limit") == 0:
         return 0
-    reply = yield from request(session, command, **queue, **fields)
+    reply = yield from request(channel, command, **queue, **fields)
     return int(reply["count"])
 
 
-def position(session: Session, topic: str) -> Steps[Position]:
-    reply = yield from request(session, "HISTORY", topic=topic, limit=0)
+def position(channel: Channel, topic: str) -> Steps[Position]:
+    reply = yield from request(channel, "HISTORY", topic=topic, limit=0)
     return Position(reply["epoch"], reply["offset"])
 
 
-def presence(session: Session, topic: str) -> Steps[list[Identity]]:
-    reply = yield from request(session, "PRESENCE", topic=topic)
+def presence(channel: Channel, topic: str) -> Steps[list[Identity]]:
+    reply = yield from request(channel, "PRESENCE", topic=topic)
     return convert(reply["clients"], list[Identity])
 
 

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar, cast
 
-from ppmq.client.link import keep_alive
-from ppmq.client.session import Session, Steps, Wait
+from ppmq.client.core.channel import Channel, Steps, Wait
+from ppmq.client.endpoint import keep_alive
 from ppmq.protocol.errors import Error
 
 T = TypeVar("T")
 
 
-class Link:
+class AsyncioDriver:
     """It belongs to one event loop at a time. When that has closed, the next loop gets a new connection."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
         self._reset()
-        _links.add(self)
+        _drivers.add(self)
 
     def _reset(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -47,24 +47,24 @@ class Link:
 
     def pump(self) -> None:
         """Act on what was just done to the session."""
-        session, loop = self.session, self._loop
+        channel, loop = self.channel, self._loop
         if loop is None or loop.is_closed():
             return
-        due = session.tick()
+        due = channel.tick()
         if due is not None and (self._timer is None or due < self._timer_due):
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_due = loop.call_later(due - monotonic(), self._ring), due
-        if session.closed:
+            self._timer, self._timer_due = loop.call_later(due - monotonic(), self._on_timer), due
+        if channel.closed:
             if self._task:
                 self._task.cancel()
         elif self._task is None:
-            if session.wants_connection():
+            if channel.wants_connection():
                 self._task = loop.create_task(self._serve(), name="ppmq")
         elif (transport := self._transport) and not transport.is_closing():
-            if self._may_write and (output := session.take_output()):
+            if self._may_write and (output := channel.take_output()):
                 transport.write(output)
-            if session.wants_input() != transport.is_reading():
+            if channel.wants_input() != transport.is_reading():
                 (transport.pause_reading if transport.is_reading() else transport.resume_reading)()
         for waiter, until in self._waiters.items():
             if until():
@@ -72,7 +72,7 @@ class Link:
 
     def abandon(self) -> None:
         """For a finalizer, which may run on any thread."""
-        self.session.abandoned = True
+        self.channel.abandoned = True
         if self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self.pump)
@@ -85,7 +85,7 @@ class Link:
             self._reset()
             self._loop = loop
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
         self.pump()
 
@@ -96,7 +96,7 @@ class Link:
                 while not wait.until():  # another task may take what this one was woken for
                     waiter = asyncio.get_running_loop().create_future()
                     if wait.call:  # there may be thousands of these, too many to ask each time
-                        wait.call.then = functools.partial(_wake, waiter)
+                        wait.call.on_done = functools.partial(_wake, waiter)
                     else:
                         self._waiters[waiter] = wait.until
                     try:
@@ -105,24 +105,24 @@ class Link:
                         self._waiters.pop(waiter, None)
 
     async def _serve(self) -> None:
-        session = self.session
+        channel = self.channel
         try:
-            while session.wants_connection():
-                session.lost(await self._converse())
+            while channel.wants_connection():
+                channel.lost(await self._run_connection())
                 self.pump()
-                await asyncio.sleep(session.pause())
+                await asyncio.sleep(channel.next_backoff())
         except asyncio.CancelledError:
-            session.lost(None)  # closed, or the loop is shutting down
+            channel.lost(None)  # closed, or the loop is shutting down
             raise
         finally:
             self._task = None
 
-    async def _converse(self) -> Exception | None:
-        loop, endpoint = asyncio.get_running_loop(), self.session.endpoint
+    async def _run_connection(self) -> Exception | None:
+        loop, endpoint = asyncio.get_running_loop(), self.channel.endpoint
         ended: asyncio.Future[Exception | None] = loop.create_future()
         protocol = _Connection(self, ended)
         try:
-            async with asyncio.timeout(self.session.dial_seconds):
+            async with asyncio.timeout(self.channel.dial_seconds):
                 if remote := endpoint.host_and_port():
                     transport, _ = await loop.create_connection(
                         lambda: protocol, *remote, ssl=endpoint.tls_context()
@@ -138,7 +138,7 @@ class Link:
                 self._transport.abort()
             self._transport = None
 
-    def leave_to_parent(self) -> None:
+    def reset_after_fork(self) -> None:
         """After a fork. Closing the transport would take the socket out of the parent's epoll too."""
         if self._transport and not self._transport.is_closing():
             with open(os.devnull) as nothing:
@@ -147,7 +147,7 @@ class Link:
                 )
         _inherited.append((self._task, self._transport))
         self._reset()
-        self.session.leave_to_parent()
+        self.channel.reset_after_fork()
 
 
 def _wake(waiter: asyncio.Future[None], _: object = None) -> None:
@@ -158,44 +158,44 @@ def _wake(waiter: asyncio.Future[None], _: object = None) -> None:
 class _Connection(asyncio.Protocol):
     """One for each connection, so that the last words of an old one cannot reach its successor."""
 
-    def __init__(self, link: Link, ended: asyncio.Future[Exception | None]) -> None:
-        self._link = link
+    def __init__(self, driver: AsyncioDriver, ended: asyncio.Future[Exception | None]) -> None:
+        self._driver = driver
         self._ended = ended
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._link._transport, self._link._may_write = cast(asyncio.Transport, transport), True
-        self._link.session.hang_up = self._link._transport.abort
-        self._link.session.opened()
-        self._link.pump()
+        self._driver._transport, self._driver._may_write = cast(asyncio.Transport, transport), True
+        self._driver.channel.hang_up = self._driver._transport.abort
+        self._driver.channel.opened()
+        self._driver.pump()
 
     def data_received(self, data: bytes) -> None:
         if self._ended.done():
             return
         try:
-            self._link.session.received(data)
+            self._driver.channel.received(data)
         except (OSError, Error) as error:
             self._ended.set_result(error)
-        self._link.pump()
+        self._driver.pump()
 
     def pause_writing(self) -> None:
-        self._link._may_write = False
+        self._driver._may_write = False
 
     def resume_writing(self) -> None:
-        self._link._may_write = True
-        self._link.pump()
+        self._driver._may_write = True
+        self._driver.pump()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._ended.done():
             self._ended.set_result(exc)
 
 
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
+_drivers: weakref.WeakSet[AsyncioDriver] = weakref.WeakSet()
 _inherited: list[object] = []  # kept, so that their finalizers never run in this process
 
 
 def _after_fork() -> None:
-    for link in _links:
-        link.leave_to_parent()
+    for driver in _drivers:
+        driver.reset_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, json, structs
 
+from ppmq.client.core.channel import Call, Channel, Reply, Steps, Wait
 from ppmq.client.errors import Closed
-from ppmq.client.session import Call, Reply, Session, Steps, Wait
 from ppmq.protocol.errors import Error
 
 T = TypeVar("T")
@@ -16,9 +16,9 @@ _UNREAD_BYTES = 16 << 20  # past this the socket is not read, until the program 
 _CLOSING_SECONDS = 5.0
 
 
-class Feed(ABC, Generic[T]):
-    def __init__(self, session: Session) -> None:
-        self.session = session
+class ServerStream(ABC, Generic[T]):
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
         self._opening: Call | None = None
         self._confirmed = False
         self._error: Error | None = None
@@ -29,7 +29,7 @@ class Feed(ABC, Generic[T]):
         """The frame that starts it, on each connection."""
 
     @abstractmethod
-    def keep(self, line: bytes) -> None: ...
+    def buffer(self, line: bytes) -> None: ...
 
     @abstractmethod
     def has_more(self) -> bool: ...
@@ -42,26 +42,26 @@ class Feed(ABC, Generic[T]):
 
     def refused(self, error: Error) -> None:
         self._error = self._error or error
-        self.session.close()
+        self.channel.close()
 
     def is_opening(self) -> bool:
         return self._opening is not None and not self._opening.is_done()
 
-    def finish(self, blame: BaseException | None = None) -> None:
+    def finish(self, reader_error: BaseException | None = None) -> None:
         """Begin to close the session. `blame` is the exception that ended the reader."""
-        self.session.close()
+        self.channel.close()
 
-    def settle(self) -> Steps[None]:
+    def confirm_acks(self) -> Steps[None]:
         """Wait until the daemon knows all that the reader has done."""
         yield from ()
 
     def start(self) -> Steps[None]:
         if not self._confirmed and not self._error:
-            self.session.listener = self
-            yield Wait(lambda: self._confirmed or self._error, self.session.timeout)
+            self.channel.listener = self
+            yield Wait(lambda: self._confirmed or self._error, self.channel.timeout)
         if not self._confirmed:
-            error = self._error or self.session.silence()
-            self.session.close()
+            error = self._error or self.channel.timeout_error()
+            self.channel.close()
             raise error
 
     def poll(self) -> T | None:
@@ -77,31 +77,31 @@ class Feed(ABC, Generic[T]):
             raise self._error
         return self.pop() if self.has_more() else None
 
-    def close(self, blame: BaseException | None = None) -> Steps[None]:
+    def close(self, reader_error: BaseException | None = None) -> Steps[None]:
         try:
-            if not self.session.closed:
-                self.finish(blame)
-                yield Wait(lambda: self.session.closed, min(self.session.timeout or 1e9, _CLOSING_SECONDS))
+            if not self.channel.closed:
+                self.finish(reader_error)
+                yield Wait(lambda: self.channel.closed, min(self.channel.timeout or 1e9, _CLOSING_SECONDS))
         finally:
-            self.session.close()
+            self.channel.close()
             self._error = self._error or Closed("the connection is closed")
 
     # As the session's listener
 
     def opened(self) -> None:
-        self._opening = self.session.submit(self.opening(), repeatable=True, then=self._answered)
+        self._opening = self.channel.submit(self.opening(), repeatable=True, on_done=self._answered)
 
     def pushed(self, line: bytes) -> None:
         if not self._error:
             self._unread_bytes = len(line) + (self._unread_bytes if self.has_more() else 0)
-            self.keep(line)
+            self.buffer(line)
 
     def lost(self, error: Error | None) -> None:
         if self._opening:
-            self.session.withdraw(self._opening)
+            self.channel.withdraw(self._opening)
         if error:
             self._error = self._error or error
-            self.session.closed = True
+            self.channel.closed = True
 
     def is_full(self) -> bool:
         return self._unread_bytes > _UNREAD_BYTES
@@ -117,15 +117,15 @@ class Feed(ABC, Generic[T]):
             self.accepted(call.reply or {})
 
 
-def feed_of(session: Session) -> Feed[Any] | None:
-    return session.listener if isinstance(session.listener, Feed) else None
+def server_stream_of(channel: Channel) -> ServerStream[Any] | None:
+    return channel.listener if isinstance(channel.listener, ServerStream) else None
 
 
-class QueuedFeed(Feed[T]):
+class QueuedServerStream(ServerStream[T]):
     """What has arrived stays good when the connection is lost."""
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
         self._items: deque[T] = deque()
 
     def has_more(self) -> bool:
@@ -150,11 +150,11 @@ class _DropsFrame(Struct):
     missed: int = 0
 
 
-class Drops(QueuedFeed[Drop]):
+class Drops(QueuedServerStream[Drop]):
     def opening(self) -> Reply:
         return {"command": "WATCH", "topic": "$drops"}
 
-    def keep(self, line: bytes) -> None:
+    def buffer(self, line: bytes) -> None:
         frame = json.decode(line, type=_DropsFrame)
         drops = [json.decode(str(message["Payload"]), type=Drop) for message in frame.messages]
         if drops:

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from ppmq.client import commands
-from ppmq.client.batches import Batches, Source
-from ppmq.client.deliveries import Deliveries
+from ppmq.client.core import commands
+from ppmq.client.core.batches import Batches, Source
+from ppmq.client.core.channel import Channel, log
+from ppmq.client.core.deliveries import Deliveries
+from ppmq.client.core.history import History
+from ppmq.client.core.server_streams import Drop, Drops, server_stream_of
+from ppmq.client.core.transactions import Prepared, TransactionChecks, decide, group_of
+from ppmq.client.core.watching import Watching, WatchOptions
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.errors import Closed
 from ppmq.client.events import Event, LoggedMessage, Position, Since
-from ppmq.client.feeds import Drop, Drops, feed_of
-from ppmq.client.history import History
-from ppmq.client.link import Link
 from ppmq.client.messages import (
     Duration,
     FrameOptions,
@@ -26,13 +28,11 @@ from ppmq.client.messages import (
     Payload,
     Published,
     StoredMessage,
-    part_options,
+    split_options,
     wait_seconds,
 )
-from ppmq.client.session import Session, log
-from ppmq.client.streams import Stream, Subscription
-from ppmq.client.transactions import Prepared, Questions, decide, group_of
-from ppmq.client.watching import Watching, Wish
+from ppmq.client.sync.driver import ThreadDriver
+from ppmq.client.sync.streams import Stream, Subscription
 from ppmq.protocol.errors import Code, Error, Refused
 
 Check = Callable[[str], bool | None]
@@ -59,16 +59,16 @@ class Client:
 
     def __init__(self, endpoint: Endpoint, timeout: Duration | None) -> None:
         self.endpoint = endpoint
-        self._session = Session(endpoint, wait_seconds(timeout))
-        self._link = Link(self._session)
-        self._stream_links: weakref.WeakSet[Link] = weakref.WeakSet()
-        self._groups: dict[str, Questions[Check]] = {}
+        self._channel = Channel(endpoint, wait_seconds(timeout))
+        self._driver = ThreadDriver(self._channel)
+        self._stream_drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()
+        self._groups: dict[str, TransactionChecks[Check]] = {}
         self._running: set[str] = set()
-        weakref.finalize(self, self._link.abandon).atexit = False
+        weakref.finalize(self, self._driver.abandon).atexit = False
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[FrameOptions]) -> Published:
         """Returns once the message is on disk."""
-        return self._link.run(commands.publish(self._session, topic, payload, options))
+        return self._driver.run(commands.publish(self._channel, topic, payload, options))
 
     def publish_many(
         self,
@@ -82,19 +82,19 @@ class Client:
 
         Raises `Incomplete`, which says how many were stored. All before an iterable's exception is stored.
         """
-        of_messages, fields = part_options(options)
-        link, batches = self._link, Batches(self._session, topic, fields, wait_for_room)
+        of_messages, fields = split_options(options)
+        driver, batches = self._driver, Batches(self._channel, topic, fields, wait_for_room)
         source = Source(messages, of_messages)
         try:
             for run in source:
-                with link.lock:
+                with driver.lock:
                     if batches.add(run):
-                        link.run(batches.make_room())
-            link.run(batches.finish())
+                        driver.run(batches.make_room())
+            driver.run(batches.finish())
         except Error as error:
             raise batches.incomplete(error) from error
         finally:
-            with link.lock:
+            with driver.lock:
                 batches.stop()
         return source.result(batches.stored)
 
@@ -102,9 +102,9 @@ class Client:
         self, topic: str | None, subscriber: str, *, max_in_flight: int | None = None
     ) -> Subscription:
         """Receive on a connection of its own. With no topic, from all of the subscriber's."""
-        self._settle()
-        link = self._new_link()
-        return Subscription(link, Deliveries(link.session, topic, subscriber, max_in_flight))
+        self._confirm_acks()
+        driver = self._new_driver()
+        return Subscription(driver, Deliveries(driver.channel, topic, subscriber, max_in_flight))
 
     def watch(
         self,
@@ -118,9 +118,11 @@ class Client:
         info: object = None,
     ) -> Stream[Event]:
         """Follow a topic or a filter live. What a break costs is fetched, or else told by a `Lost`."""
-        link = self._new_link()
-        feed = Watching(link.session, Wish(topic, route, retained, delta, presence, info), since)
-        return Stream(link, feed, lambda event: event)
+        driver = self._new_driver()
+        server_stream = Watching(
+            driver.channel, WatchOptions(topic, route, retained, delta, presence, info), since
+        )
+        return Stream(driver, server_stream, lambda event: event)
 
     def history(
         self,
@@ -132,13 +134,13 @@ class Client:
         reverse: bool = False,
     ) -> Stream[LoggedMessage]:
         """What the topic has kept: from the oldest or after `since`; in reverse, the newest or before it."""
-        link = self._new_link()
-        feed = History(link.session, topic, since, limit, reverse, route)
-        return Stream(link, feed, lambda message: message)
+        driver = self._new_driver()
+        server_stream = History(driver.channel, topic, since, limit, reverse, route)
+        return Stream(driver, server_stream, lambda message: message)
 
     def position(self, topic: str) -> Position:
         """Where its log ends now."""
-        return self._link.run(commands.position(self._session, topic))
+        return self._driver.run(commands.position(self._channel, topic))
 
     def forget(self, topic: str) -> None:
         """Remove its history."""
@@ -146,7 +148,7 @@ class Client:
 
     def presence(self, topic: str) -> list[Identity]:
         """Who watches it."""
-        return self._link.run(commands.presence(self._session, topic))
+        return self._driver.run(commands.presence(self._channel, topic))
 
     def control(self, payload: str, *, node: str | None = None) -> None:
         """Send a text to those who watch `$control` now."""
@@ -154,8 +156,8 @@ class Client:
 
     def watch_drops(self) -> Stream[Drop]:
         """What any queue gives up from now on."""
-        link = self._new_link()
-        return Stream(link, Drops(link.session), lambda drop: drop)
+        driver = self._new_driver()
+        return Stream(driver, Drops(driver.channel), lambda drop: drop)
 
     def queue(self, name: str, **options: Any) -> "Queue":
         """Declare a topic and a subscriber of one name."""
@@ -169,7 +171,7 @@ class Client:
         if check:
             group = group or group_of(check)
             self.answer_checks(check, group=group)
-        return Transaction(self._link, Prepared(self._session, self._running, group, timeout))
+        return Transaction(self._driver, Prepared(self._channel, self._running, group, timeout))
 
     def answer_checks(self, check: Check, *, group: str | None = None) -> None:
         """From now on, `check(id)` says whether a transaction went through, or None if it cannot yet.
@@ -179,21 +181,23 @@ class Client:
         if inspect.iscoroutinefunction(check):
             raise Refused(Code.INVALID, "this client cannot await a check; use ppmq.aio, or a plain function")
         group = group or group_of(check)
-        if (known := self._groups.get(group)) and not known.session.closed:
+        if (known := self._groups.get(group)) and not known.channel.closed:
             known.check = check
             return
-        link = self._new_link()
-        questions = self._groups[group] = Questions(link.session, group, self._running, check)
-        asked = Stream(link, questions, str)
-        threading.Thread(target=self._answer, args=(asked, questions), name="ppmq-check", daemon=True).start()
+        driver = self._new_driver()
+        checks = self._groups[group] = TransactionChecks(driver.channel, group, self._running, check)
+        undecided = Stream(driver, checks, str)
+        threading.Thread(
+            target=self._answer, args=(undecided, checks), name="ppmq-check", daemon=True
+        ).start()
 
     def stats(self) -> dict[str, Any]:
-        self._settle()
+        self._confirm_acks()
         return self.request("STATS")
 
     def declare(self, topic: str | None = None, subscriber: str | None = None, **options: Any) -> None:
         """Make a topic, a subscriber, or both, bound. `options` are config keys, as `max_attempts=5`."""
-        self._link.run(commands.declare(self._session, topic, subscriber, options))
+        self._driver.run(commands.declare(self._channel, topic, subscriber, options))
 
     def delete(self, topic: str | None = None, subscriber: str | None = None) -> None:
         """Remove a topic, a subscriber, or with both names one queue, with all that it holds."""
@@ -210,13 +214,13 @@ class Client:
         self, topic: str, subscriber: str, *, keys: Iterable[str | int] | None = None, limit: int = 100
     ) -> list[StoredMessage]:
         """Waiting and delayed messages. `keys` are keys or offsets."""
-        self._settle()
-        return self._link.run(commands.listing(self._session, "PEEK", topic, subscriber, keys, limit))
+        self._confirm_acks()
+        return self._driver.run(commands.listing(self._channel, "PEEK", topic, subscriber, keys, limit))
 
     def dead(
         self, topic: str, subscriber: str, *, keys: Iterable[str | int] | None = None, limit: int = 100
     ) -> list[StoredMessage]:
-        return self._link.run(commands.listing(self._session, "DEAD", topic, subscriber, keys, limit))
+        return self._driver.run(commands.listing(self._channel, "DEAD", topic, subscriber, keys, limit))
 
     def redrive(
         self,
@@ -227,7 +231,9 @@ class Client:
         limit: int | None = None,
     ) -> int:
         """Requeue dead messages, and return how many."""
-        return self._link.run(commands.sweep(self._session, "REDRIVE", topic, subscriber, keys, limit=limit))
+        return self._driver.run(
+            commands.change_messages(self._channel, "REDRIVE", topic, subscriber, keys, limit=limit)
+        )
 
     def purge(
         self,
@@ -239,14 +245,14 @@ class Client:
         dead: bool = False,
     ) -> int:
         """Drop waiting and delayed messages, or dead ones, and return how many."""
-        self._settle()
-        return self._link.run(
-            commands.sweep(self._session, "PURGE", topic, subscriber, keys, limit=limit, dead=dead)
+        self._confirm_acks()
+        return self._driver.run(
+            commands.change_messages(self._channel, "PURGE", topic, subscriber, keys, limit=limit, dead=dead)
         )
 
     def request(self, command: str | None, /, **fields: Any) -> dict[str, Any]:
         """Send any frame of the protocol, and return its reply. It is resent only if that can do no harm."""
-        return self._link.run(commands.request(self._session, command, **fields))
+        return self._driver.run(commands.request(self._channel, command, **fields))
 
     def close(self) -> None:
         """Also closes its subscriptions and watchers."""
@@ -256,41 +262,41 @@ class Client:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        for link in self._links():
-            if feed := feed_of(link.session):
-                link.run(feed.close(error))
-        with self._link.lock:
-            self._session.close()
-            self._link.pump()
+        for driver in self._drivers():
+            if server_stream := server_stream_of(driver.channel):
+                driver.run(server_stream.close(error))
+        with self._driver.lock:
+            self._channel.close()
+            self._driver.pump()
 
-    def _new_link(self) -> Link:
-        with self._link.lock:
-            if self._session.closed:
+    def _new_driver(self) -> ThreadDriver:
+        with self._driver.lock:
+            if self._channel.closed:
                 raise Closed("the client is closed")
-            link = Link(Session(self.endpoint, self._session.timeout))
-            self._stream_links.add(link)
-            return link
+            driver = ThreadDriver(Channel(self.endpoint, self._channel.timeout))
+            self._stream_drivers.add(driver)
+            return driver
 
-    def _links(self) -> list[Link]:
-        with self._link.lock:
-            return list(self._stream_links)
+    def _drivers(self) -> list[ThreadDriver]:
+        with self._driver.lock:
+            return list(self._stream_drivers)
 
-    def _settle(self) -> None:
+    def _confirm_acks(self) -> None:
         """Let what follows see this client's acks, though they travel on other connections."""
-        for link in self._links():
-            if feed := feed_of(link.session):
+        for driver in self._drivers():
+            if server_stream := server_stream_of(driver.channel):
                 with contextlib.suppress(Error):
-                    link.run(feed.settle())
+                    driver.run(server_stream.confirm_acks())
 
-    def _answer(self, asked: Iterator[str], questions: Questions[Check]) -> None:
+    def _answer(self, undecided: Iterator[str], checks: TransactionChecks[Check]) -> None:
         try:
-            for transaction in asked:
+            for transaction in undecided:
                 try:
-                    verdict = questions.check(transaction)
+                    verdict = checks.check(transaction)
                 except Exception:
                     log.exception("the check of transaction %r failed", transaction)
                 else:
-                    self._link.run(decide(self._session, transaction, verdict))
+                    self._driver.run(decide(self._channel, transaction, verdict))
         except Error as error:
             log.warning("no longer answering checks: %s", error)
 
@@ -298,21 +304,21 @@ class Client:
 class Transaction:
     """Its publishes appear together when the block ends well, and never if it raises."""
 
-    def __init__(self, link: Link, prepared: Prepared) -> None:
+    def __init__(self, driver: ThreadDriver, prepared: Prepared) -> None:
         self.id = prepared.id
-        self._link = link
+        self._driver = driver
         self._prepared = prepared
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[Options]) -> None:
         """Returns once the message is on disk, unseen, with its room reserved."""
-        self._link.run(self._prepared.publish(topic, Outgoing(payload, **options)))
+        self._driver.run(self._prepared.publish(topic, Outgoing(payload, **options)))
 
     def __enter__(self) -> Self:
         self._prepared.begin()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._link.run(self._prepared.end(went_well=error is None))
+        self._driver.run(self._prepared.end(went_well=error is None))
 
 
 class Queue:

@@ -1,0 +1,1 @@
+"""The blocking client runs the core with a socket and a thread."""

@@ -1,0 +1,39 @@
+"""The supervisor's connection to the daemon."""
+
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from ppmq.client.aio.driver import AsyncioDriver
+from ppmq.client.core import commands
+from ppmq.client.core.channel import Channel, Reply
+from ppmq.client.endpoint import Endpoint
+from ppmq.client.worker.job import Job
+
+log = logging.getLogger("ppmq.worker")
+
+ANSWER_SECONDS = 5.0
+
+
+class DaemonConnection:
+    def __init__(self, endpoint: Endpoint, subscriber: str) -> None:
+        self.subscriber = subscriber
+        self.channel = Channel(endpoint, ANSWER_SECONDS)
+        self.driver = AsyncioDriver(self.channel)
+
+    def request(self, command: str | None, /, **fields: Any) -> Coroutine[None, None, Reply]:
+        return self.driver.run(commands.request(self.channel, command, subscriber=self.subscriber, **fields))
+
+    def send(self, **frame: Any) -> None:
+        """Without a connection, nothing is in flight that this could be about."""
+        self.channel.send({"subscriber": self.subscriber, **frame})
+        self.driver.pump()
+
+    def close(self) -> None:
+        self.channel.close()
+        self.driver.pump()
+
+
+def describe_job(job: Job) -> str:
+    """For the log. Not by its key, which is often the payload."""
+    return f"message {job.offset} of {job.topic!r}"
