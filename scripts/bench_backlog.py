@@ -14,7 +14,7 @@ from statistics import median
 
 from msgspec import json
 
-from ppmq.bench.subject import KEYED_TOPIC, keyed, plain, running
+from ppmq.bench.daemon import KEYED_TOPIC, keyed, plain, running
 from ppmq.bench.workloads import BATCH, drain, fill, payloads, private_bytes
 
 FOLDER = Path(tempfile.gettempdir())
@@ -65,7 +65,7 @@ def dedupe():
 
 
 def delayed():
-    with running(FOLDER, dress=lambda payload: {"Payload": payload, "Delay": "24h"}) as daemon:
+    with running(FOLDER, make_message=lambda payload: {"Payload": payload, "Delay": "24h"}) as daemon:
         idle_bytes = private_bytes(daemon.pid)
         publish(daemon, MILLION)
         assert counts(daemon)["delayed"] == MILLION
@@ -91,7 +91,7 @@ def lateness_s(daemon, count):
                 line.sock.sendall(line.request(range(first, first + BATCH)))
                 line.await_confirm(BATCH)
 
-    daemon.dress = timer
+    daemon.make_message = timer
     with closing(daemon.subscriber()) as line:
         threading.Thread(target=send).start()
         while count:
@@ -105,7 +105,7 @@ def lateness_s(daemon, count):
 def growth():
     """RLIMIT_DATA bounds all private writable mappings, touched or not, so it is the stricter limit."""
     rows, waiting = [], 0
-    with running(FOLDER, dress=plain) as daemon:
+    with running(FOLDER, make_message=plain) as daemon:
         for goal in (MILLION, 10 * MILLION):
             resource.prlimit(daemon.pid, resource.RLIMIT_DATA, (64 * MIB, 64 * MIB))
             publish(daemon, goal - MILLION - waiting)

@@ -14,7 +14,7 @@ from time import perf_counter
 
 import ppmq
 from ppmq.bench import workloads
-from ppmq.bench.subject import KEYED_TOPIC, keyed, running
+from ppmq.bench.daemon import KEYED_TOPIC, keyed, running
 from ppmq.bench.workloads import BATCH
 
 FOLDER = Path(tempfile.gettempdir())

@@ -14,10 +14,10 @@ from statistics import median
 import click
 import peers
 
-from ppmq.bench import subject, workloads
+from ppmq.bench import daemon, workloads
 
 BROKERS = {
-    "ppmq": subject.running,
+    "ppmq": daemon.running,
     "Redis Streams": partial(peers.running, peers.Redis),
     "NATS JetStream*": partial(peers.running, peers.Nats),
     "Mosquitto*": partial(peers.running, peers.Mosquitto),

@@ -11,7 +11,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from ppmq.bench import workloads
-from ppmq.bench.subject import KEYED_TOPIC, Subject, keyed, plain
+from ppmq.bench.daemon import KEYED_TOPIC, BenchDaemon, keyed, plain
 from ppmq.bench.workloads import BATCH, WINDOW
 from ppmq.demo.processes import Processes
 from tests.servers import LASTING, store_config
@@ -20,14 +20,14 @@ GOAL = 0.25  # of LevelDB's rate in batches, for PostgreSQL
 
 
 @contextmanager
-def running(kind, topic=None, dress=plain):
+def running(kind, topic=None, make_message=plain):
     with TemporaryDirectory(prefix="ppmq-bench-") as data, Processes() as processes:
         queue = {
             "Subscribers": [{"Name": "s", "BatchSize": BATCH, "MaxInFlight": BATCH * WINDOW}],
             "Topics": [{"Name": "t", "Subscribers": ["s"], **(topic or {})}],
         }
         processes.configure(store_config(kind, data) | queue)
-        yield Subject(processes, dress)
+        yield BenchDaemon(processes, make_message)
 
 
 def measure(kind):

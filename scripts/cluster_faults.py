@@ -7,17 +7,17 @@ import random
 import sys
 import time
 
-from tests.cluster.ordeal import Ordeal, ordeal
+from tests.cluster.fault_run import FaultRun, fault_run
 
 
 def main(minutes="10", store="postgresql", seed=None):
     seed = seed or str(random.randrange(1 << 32))
     print(f"seed {seed}", flush=True)
     chance, end_s = random.Random(seed), time.monotonic() + 60 * float(minutes)
-    with ordeal(store) as run:
+    with fault_run(store) as run:
         while time.monotonic() < end_s:
             time.sleep(chance.uniform(0, 2))
-            fault, start_s = chance.choice([*Ordeal.FAULTS, Ordeal.stop_the_leader]), time.monotonic()
+            fault, start_s = chance.choice([*FaultRun.FAULTS, FaultRun.stop_the_leader]), time.monotonic()
             fault(run)
             run.goes_on()
             name = fault.__name__.replace("_", " ")

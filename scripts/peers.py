@@ -1,4 +1,4 @@
-"""Other brokers, set up as durably as each can be, with bare clients like those in ppmq/bench/subject.py."""
+"""Other brokers, set up as durably as each can be, with bare clients like those in ppmq/bench/daemon.py."""
 
 import os
 import shutil

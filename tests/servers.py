@@ -162,7 +162,9 @@ def new_store(kind, folder, max_bytes=None):
 
 
 def _driver(kind):
-    return pytest.importorskip(f"ppmq.storage.{kind}", reason=f"needs ppmq[{kind}]", exc_type=ImportError)
+    return pytest.importorskip(
+        f"ppmq.storage.remote.{kind}", reason=f"needs ppmq[{kind}]", exc_type=ImportError
+    )
 
 
 def _program(name, package):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import click
 
 from ppmq.bench import workloads
-from ppmq.bench.subject import KEYED_TOPIC, keyed, running
+from ppmq.bench.daemon import KEYED_TOPIC, keyed, running
 from ppmq.bench.workloads import BATCH, PAYLOAD_BYTES, PUBLISHERS
 from ppmq.cli.options import json_option
 from ppmq.protocol.errors import Error

@@ -11,7 +11,7 @@ from ppmq.cli.options import config_option, json_option
 from ppmq.config.extras import require_for_listeners
 from ppmq.config.loading import ConfigError, Loaded, load
 from ppmq.config.settings import IN_MEMORY, Binding, Settings, TopicSettings
-from ppmq.daemon.gate import Gate
+from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.storage.opening import database_of
 
 
@@ -32,7 +32,7 @@ def command(config: Path | None, as_json: bool) -> None:
             click.echo(json.dumps({"ok": False, "error": str(error)}))
         raise
     try:
-        Gate(loaded.settings).close()
+        Authenticator(loaded.settings).close()
         require_for_listeners(loaded.settings)
         if loaded.settings.store:
             database_of(loaded.settings)

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from ppmq.daemon.passwords import PASSWORD_BYTES, hash_password
+from ppmq.daemon.auth.passwords import PASSWORD_BYTES, hash_password
 
 
 @click.command("passwd")

@@ -11,7 +11,7 @@ from ppmq.backup.restoring import restore
 from ppmq.cli.options import config_option, json_option, printable
 from ppmq.cli.progress import bytes_bar
 from ppmq.config.loading import load
-from ppmq.storage.opening import open_store, require_lasting, whereabouts
+from ppmq.storage.opening import data_location, open_store, require_lasting
 
 
 @click.command("restore")
@@ -29,7 +29,7 @@ def command(path: Path, config: Path | None, as_json: bool) -> None:
     """
     settings = load(config).settings
     require_lasting(settings)
-    place = whereabouts(settings)
+    place = data_location(settings)
     with ExitStack() as held:
         with bytes_bar("checking", path.stat().st_size) as advance:
             backup = held.enter_context(file.read(path, advance))

@@ -27,15 +27,15 @@ def command(config: Path | None) -> None:
     for warning in loaded.warnings:
         logs.log.warning("%s", warning)
     require_for_listeners(loaded.settings)
-    fronts = [_http()] if loaded.settings.http else []
+    openers = [_http()] if loaded.settings.http else []
     if loaded.settings.mqtt or loaded.settings.http:
-        from ppmq.daemon import mqtt_listeners
+        from ppmq.daemon.mqtt import listeners as mqtt_listeners
 
-        fronts.append(mqtt_listeners.listen)
-    server.serve(loaded.settings, fronts, loaded.path, _node() if loaded.settings.cluster else None)
+        openers.append(mqtt_listeners.listen)
+    server.serve(loaded.settings, openers, loaded.path, _node() if loaded.settings.cluster else None)
 
 
-def _http() -> server.Front:
+def _http() -> server.ListenerOpener:
     from ppmq.http.site import listen
 
     return listen

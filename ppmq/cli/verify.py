@@ -12,7 +12,7 @@ from ppmq.cli.options import config_option, json_option, printable
 from ppmq.cli.progress import bytes_bar
 from ppmq.config.loading import load
 from ppmq.protocol.errors import Error
-from ppmq.storage.opening import read_store, whereabouts
+from ppmq.storage.opening import data_location, read_store
 
 
 @click.command("verify")
@@ -55,4 +55,4 @@ def _check(path: Path | None, config: Path | None) -> tuple[str, Report]:
                 return str(path), verify(backup, advance)
         settings = load(config).settings
         with read_store(settings) as reader:
-            return whereabouts(settings), verify(reader, advance)
+            return data_location(settings), verify(reader, advance)

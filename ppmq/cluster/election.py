@@ -31,7 +31,7 @@ class Member(Struct, frozen=True):
 class View(Struct, frozen=True):
     members: tuple[Member, ...] = ()  # in the order of their claim to the lead
     confirmed: int = 0  # the store's count of commits, as a leader last noted it
-    trouble: str | None = "etcd has not answered yet"  # the rest is then from before
+    etcd_error: str | None = "etcd has not answered yet"  # the rest is then from before
 
     def leader(self) -> Member | None:
         return self.members[0] if self.members else None
@@ -39,15 +39,15 @@ class View(Struct, frozen=True):
 
 class Election:
     def __init__(
-        self, settings: ClusterSettings, tell: Callable[[View], None], fail: Callable[[Exception], None]
+        self, settings: ClusterSettings, on_view: Callable[[View], None], fail: Callable[[Exception], None]
     ) -> None:
-        """Raises ConfigError. `tell` and `fail` are called on the caller's loop."""
-        self._settings, self._tell, self._fail = settings, tell, fail
+        """Raises ConfigError. `on_view` and `fail` are called on the caller's loop."""
+        self._settings, self._on_view, self._fail = settings, on_view, fail
         self._etcd = Etcd(settings)
         self._folder = f"/ppmq/{settings.name}"
-        self._home, self._loop = asyncio.get_running_loop(), asyncio.new_event_loop()
+        self._daemon_loop, self._loop = asyncio.get_running_loop(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._work, name="ppmq-election", daemon=True)
-        self._news, self._stopping = asyncio.Event(), asyncio.Event()
+        self._changed, self._stopping = asyncio.Event(), asyncio.Event()
         self._view = View()
         self.confirmed = 0  # the leader keeps it up to date
         self._lease = self._given_up = 0
@@ -59,7 +59,7 @@ class Election:
     def resign(self, member: Member) -> None:
         """Give up that membership, and join again at the back."""
         self._given_up = member.lease
-        self._wake(self._news)
+        self._wake(self._changed)
 
     def leave(self) -> None:
         """For good, and without waiting for the lease to run out. It blocks for a moment."""
@@ -76,12 +76,12 @@ class Election:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._run())
         except Exception as error:
-            self._home.call_soon_threadsafe(self._fail, error)
+            self._daemon_loop.call_soon_threadsafe(self._fail, error)
 
     async def _run(self) -> None:
         async with self._etcd.session():
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._stand()), group.create_task(self._listen())]
+                tasks = [group.create_task(self._campaign()), group.create_task(self._listen())]
                 await self._stopping.wait()
                 for task in tasks:
                     task.cancel()
@@ -91,20 +91,20 @@ class Election:
                         with suppress(EtcdFailed):
                             await self._step_down()
 
-    async def _stand(self) -> None:
+    async def _campaign(self) -> None:
         failures = 0
         while True:
-            self._news.clear()
+            self._changed.clear()
             try:
                 await self._keep_lease()
-                self._show(await self._look())
+                self._publish_view(await self._fetch_view())
                 if self._loop.time() >= self._note_s:
                     await self._note_commits()
             except EtcdFailed as failure:
                 failures += 1
                 if failures == self._etcd.size + 1:  # each member has failed, and a stale login is no excuse
                     log.warning("%s; the lead stays where it is until etcd answers", failure)
-                    self._show(structs.replace(self._view, trouble=str(failure)))
+                    self._publish_view(structs.replace(self._view, etcd_error=str(failure)))
                 await asyncio.sleep(_RETRY_S if failures >= self._etcd.size else 0)
                 continue
             if failures > self._etcd.size:
@@ -112,12 +112,12 @@ class Election:
             failures = 0
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(self._renew_s):
-                    await self._news.wait()
+                    await self._changed.wait()
 
     async def _listen(self) -> None:
         """Only for haste: each renewal also looks."""
         while True:
-            await self._etcd.watch(self._folder, self._news.set)
+            await self._etcd.watch(self._folder, self._changed.set)
             await asyncio.sleep(2 * _RETRY_S)
 
     async def _keep_lease(self) -> None:
@@ -143,7 +143,7 @@ class Election:
             await self._etcd.put(f"{self._folder}/confirmed", str(self.confirmed))
             self._note_s = self._loop.time() + _NOTE_S
 
-    async def _look(self) -> View:
+    async def _fetch_view(self) -> View:
         settings = self._settings
         view = self._read(await self._etcd.entries(self._folder))
         if all(member.name != settings.node for member in view.members):
@@ -169,7 +169,7 @@ class Election:
                 confirmed = int(entry.value)
         return View(tuple(members), confirmed, None)
 
-    def _show(self, view: View) -> None:
+    def _publish_view(self, view: View) -> None:
         if view != self._view:
             self._view = view
-            self._home.call_soon_threadsafe(self._tell, view)
+            self._daemon_loop.call_soon_threadsafe(self._on_view, view)

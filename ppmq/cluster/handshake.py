@@ -11,10 +11,10 @@ A seal is a length, and an HMAC of the sender's role, both nonces and the body. 
 import hmac
 from typing import Literal, TypeVar
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, field, msgpack
 
 from ppmq.config.listeners import MqttSettings
-from ppmq.daemon.server import Way
+from ppmq.daemon.server import ListenerKind
 from ppmq.protocol.errors import Error
 
 _T = TypeVar("_T", bound=Struct)
@@ -31,7 +31,8 @@ class LinkFailed(Error):
 class Preamble(Struct, frozen=True):
     node: str
     leader: str  # whom it means to reach
-    way: Way | Literal["health", "stats"]  # the last two are the node's own questions, and carry no client
+    # With "health" or "stats", the link carries a question of the node itself, and no client.
+    kind: ListenerKind | Literal["health", "stats"] = field(name="way")
     host: str = ""
     credentials: tuple[int, int, str] | None = None  # a Unix client's pid, uid and account
     mqtt: MqttSettings | None = None
@@ -45,19 +46,19 @@ class Answer(Struct, frozen=True):
     confirmed: int = 0  # the store's count of commits
 
 
-class Seal:
+class LinkAuthenticator:
     """Good for one link."""
 
     def __init__(self, secret: bytes, nonces: bytes) -> None:
         self._key = hmac.digest(secret, MAGIC + nonces, "sha256")
 
-    def close(self, message: Preamble | Answer) -> bytes:
+    def sign(self, message: Preamble | Answer) -> bytes:
         body = msgpack.encode(message)
         return len(body).to_bytes(4) + self._proof(type(message), body) + body
 
-    def open(self, sealed: bytes, kind: type[_T]) -> _T:
-        body = sealed[HEAD_BYTES:]
-        if not hmac.compare_digest(sealed[4:HEAD_BYTES], self._proof(kind, body)):
+    def verify(self, signed: bytes, kind: type[_T]) -> _T:
+        body = signed[HEAD_BYTES:]
+        if not hmac.compare_digest(signed[4:HEAD_BYTES], self._proof(kind, body)):
             raise LinkFailed("it has another Cluster.Secret")
         try:
             return msgpack.decode(body, type=kind)
@@ -68,6 +69,6 @@ class Seal:
         return hmac.digest(self._key, (b"follower" if kind is Preamble else b"leader") + body, "sha256")
 
 
-def sealed_bytes(start: bytes | bytearray) -> int:
+def signed_bytes(start: bytes | bytearray) -> int:
     """How long the message is that starts so. With too little of it, that is more than there is."""
     return HEAD_BYTES + int.from_bytes(start[:4])

@@ -9,18 +9,18 @@ from typing import Protocol, cast
 from msgspec import json, structs
 
 from ppmq.cluster.handshake import LinkFailed, Preamble
-from ppmq.cluster.link import Link
-from ppmq.daemon.connection import Connections
-from ppmq.daemon.layer import Data, Layer, Receiver
-from ppmq.daemon.login import peer_credentials
+from ppmq.cluster.leader_link import LeaderLink
+from ppmq.daemon.auth.login import peer_credentials
 from ppmq.daemon.logs import log
-from ppmq.daemon.network import read_rest
-from ppmq.daemon.seats import Seat
+from ppmq.daemon.native.connection import Connections
+from ppmq.daemon.net.connection_limits import ConnectionSlot
+from ppmq.daemon.net.layer import Data, Layer, Receiver
+from ppmq.daemon.net.listeners import read_rest
 from ppmq.protocol.errors import Code
 from ppmq.protocol.limits import KIB
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
-_SEAT_CLASSES = 3  # of the leader, each with Limits.Connections
+_SLOT_CLASSES = 3  # of the leader, each with Limits.Connections
 _WANTS_REPLY = re.compile(rb'[{,]\s*"id"\s*:', re.IGNORECASE)
 
 # What is read is written at once, so all relays share these.
@@ -28,23 +28,23 @@ _LARGE_READ = memoryview(bytearray(256 * KIB))
 _SMALL_READ = _LARGE_READ[: 4 * KIB]
 
 
-class Route(Protocol):
+class LeaderRoute(Protocol):
     """The way to the leader."""
 
-    patience_s: float
+    timeout_s: float
 
     def is_local(self) -> bool: ...
 
-    async def dial(self, link: Link, preamble: Preamble) -> object:
+    async def dial(self, link: LeaderLink, preamble: Preamble) -> object:
         """Raises LinkFailed."""
 
-    def trouble(self) -> str | None: ...
+    def unavailable_reason(self) -> str | None: ...
 
 
 class Relays:
     """What all relays share."""
 
-    def __init__(self, route: Route, shared: Connections) -> None:
+    def __init__(self, route: LeaderRoute, shared: Connections) -> None:
         self.route, self.shared = route, shared
         self.open: dict[Relay, None] = {}
         self.blocked: dict[Relay, None] = {}  # whose clients do not take what they are sent, eldest first
@@ -58,13 +58,13 @@ class Relays:
     def block(self, relay: "Relay") -> None:
         """Its link is not read, so we would not see the leader end it. Only this bounds how many stay."""
         self.blocked[relay] = None
-        if len(self.blocked) > _SEAT_CLASSES * self.shared.seats.limits.connections:
+        if len(self.blocked) > _SLOT_CLASSES * self.shared.connection_limits.limits.connections:
             log.warning("too many clients do not read (Limits.Connections); dropping the one stuck longest")
             next(iter(self.blocked)).close()
 
     def buffer(self) -> memoryview:
         """A side is not read again until the other has taken all, so a relay holds one read each way."""
-        has_room = self.held_bytes < self.shared.seats.limits.buffered_bytes // 2
+        has_room = self.held_bytes < self.shared.connection_limits.limits.buffered_bytes // 2
         return _LARGE_READ if has_room else _SMALL_READ
 
 
@@ -136,24 +136,24 @@ class Relay(_Side):
         self._preamble, self._local = preamble, local
         self._loop = asyncio.get_running_loop()
         self._early = b""  # what it sent before there was a link
-        self._link: Link | None = None
-        self._seeking: asyncio.Task[None] | None = None
+        self._link: LeaderLink | None = None
+        self._finding: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        seat: Seat | None = transport.get_extra_info("seat")
-        self._seat = seat or Seat(self._relays.shared.seats, "", self.close)
+        slot: ConnectionSlot | None = transport.get_extra_info("seat")
+        self._slot = slot or ConnectionSlot(self._relays.shared.connection_limits, "", self.close)
         self._relays.open[self] = None
-        if seat:
-            self._preamble = structs.replace(self._preamble, host=seat.host)
-        elif self._seat.take(anonymous=False):
+        if slot:
+            self._preamble = structs.replace(self._preamble, host=slot.host)
+        elif self._slot.take(anonymous=False):
             pid, uid = peer_credentials(transport)
             self._preamble = structs.replace(self._preamble, credentials=(pid, uid, _account(uid)))
         else:
-            self._turn_away("too many clients wait for a leader (Limits.Connections)")
+            self._refuse("too many clients wait for a leader (Limits.Connections)")
             return
-        self._timer = self._loop.call_later(self._relays.route.patience_s, self._lose_patience)
+        self._timer = self._loop.call_later(self._relays.route.timeout_s, self._on_timeout)
         self.reroute()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -162,7 +162,7 @@ class Relay(_Side):
     def data_received(self, data: Data) -> None:
         if self._link:
             self.other.send(bytes(data))
-        elif self._seeking:
+        elif self._finding:
             self._early += data
             self.read(False)
 
@@ -201,20 +201,20 @@ class Relay(_Side):
         if self._link:
             self.close()
             return
-        if self._seeking:
-            self._seeking.cancel()
-        self._seeking = asyncio.create_task(self._seek())
+        if self._finding:
+            self._finding.cancel()
+        self._finding = asyncio.create_task(self._find_leader())
 
     def close(self) -> None:
         if self not in self._relays.open:
             return
         self._retire()
-        self._seat.leave()
+        self._slot.leave()
         if self._link:
             self._link.abort()
         if transport := self.transport:
             transport.close()
-            frame_time_s = self._relays.shared.seats.limits.frame_time_ns / 1e9
+            frame_time_s = self._relays.shared.connection_limits.limits.frame_time_ns / 1e9
             self._timer = self._loop.call_later(frame_time_s, transport.abort)
 
     def _retire(self) -> None:
@@ -225,14 +225,14 @@ class Relay(_Side):
     def _stop_waiting(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._seeking and self._seeking is not asyncio.current_task():
-            self._seeking.cancel()
-        self._timer = self._seeking = None
+        if self._finding and self._finding is not asyncio.current_task():
+            self._finding.cancel()
+        self._timer = self._finding = None
 
-    async def _seek(self) -> None:
+    async def _find_leader(self) -> None:
         route, pause_s = self._relays.route, _FIRST_PAUSE_S
         while not route.is_local():
-            link = Link(self._relays.shared.seats.limits)
+            link = LeaderLink(self._relays.shared.connection_limits.limits)
             try:
                 await route.dial(link, self._preamble)
                 self._join(link)
@@ -246,9 +246,9 @@ class Relay(_Side):
             pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
         self._hand_over(self._local())
 
-    def _join(self, link: Link) -> None:
+    def _join(self, link: LeaderLink) -> None:
         self._stop_waiting()
-        self._seat.leave()  # the leader counts it, and gives it so long to log in
+        self._slot.leave()  # the leader counts it, and gives it so long to log in
         self._link, early, self._early = link, self._early, b""
         self.read(True)
         link.hand_over(cast(Receiver, self.other))
@@ -267,7 +267,7 @@ class Relay(_Side):
         if isinstance(transport, Layer):
             transport.above = successor
         else:
-            self._seat.leave()
+            self._slot.leave()
             transport.set_protocol(cast(asyncio.BaseProtocol, successor))
         successor.connection_made(transport)
         if self._early:
@@ -275,17 +275,17 @@ class Relay(_Side):
         if self.ended:
             successor.eof_received()
 
-    def _lose_patience(self) -> None:
+    def _on_timeout(self) -> None:
         """A local producer that asks for no reply could not be told, and so it waits on."""
         route = self._relays.route
         if self._preamble.credentials and not _WANTS_REPLY.search(self._early):
-            self._timer = self._loop.call_later(route.patience_s, self._lose_patience)
+            self._timer = self._loop.call_later(route.timeout_s, self._on_timeout)
         else:
-            self._turn_away(route.trouble() or "the leader does not answer")
+            self._refuse(route.unavailable_reason() or "the leader does not answer")
 
-    def _turn_away(self, cause: str) -> None:
+    def _refuse(self, cause: str) -> None:
         log.warning("turned a client away: %s", cause)
-        if self._preamble.way in ("unix", "tcp"):
+        if self._preamble.kind in ("unix", "tcp"):
             error = {"code": Code.UNAVAILABLE, "message": cause}
             self.send(json.encode({"ok": False, "error": error}) + b"\n")
         self.close()

@@ -33,7 +33,7 @@ class StoreUrl(Struct, frozen=True):
 
     @property
     def kind(self) -> str:
-        """The name of its extra, and of its file in ppmq/storage."""
+        """The name of its extra, and of its file in ppmq/storage/remote."""
         return KINDS[self.scheme]
 
     def __repr__(self) -> str:

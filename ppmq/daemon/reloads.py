@@ -8,17 +8,19 @@ from pathlib import Path
 from ppmq.config.differences import applicable, differences
 from ppmq.config.loading import ConfigError, load
 from ppmq.config.settings import Settings
-from ppmq.daemon.errands import Errand
-from ppmq.daemon.gate import Gate
+from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.engine_loop import EngineLoop
+from ppmq.daemon.internal_request import InternalRequest
 from ppmq.daemon.logs import log
-from ppmq.daemon.turns import Turns
 from ppmq.engine.client import Client
 from ppmq.engine.commands.request import Reply
 from ppmq.engine.edit import Edit
 from ppmq.protocol.frames import Frame
 
 
-def reread(path: Path | None, running: Settings, gate: Gate, apply: Callable[[Settings], None]) -> Edit:
+def reread(
+    path: Path | None, running: Settings, authenticator: Authenticator, apply: Callable[[Settings], None]
+) -> Edit:
     """Raises ConfigError. Nothing changes until the edit is adopted."""
     if path is None:
         raise ConfigError("the daemon was started without a config file; restart it with one")
@@ -28,26 +30,30 @@ def reread(path: Path | None, running: Settings, gate: Gate, apply: Callable[[Se
             raise ConfigError(f"{path} is empty, as if it were being written; write {{}} to set nothing")
     loaded = load(path)
     settings = applicable(running, loaded.settings)
-    keyring = gate.prepare(settings)
-    changes = differences(running, settings) + gate.renewals(keyring)
+    config = authenticator.prepare(settings)
+    changes = differences(running, settings) + authenticator.renewals(config)
     restart = differences(settings, loaded.settings)
 
     def adopt() -> list[Client]:
-        gate.adopt(keyring)
+        authenticator.apply(config)
         apply(settings)
         log.info("reloaded %s: %s", path, "; ".join(changes) or "no change")
         if restart:
             log.warning("left for a restart: %s", "; ".join(restart))
         for warning in loaded.warnings:
             log.warning("%s", warning)
-        return [client for guest in list(gate.guests) if (client := guest.review_rights())]
+        return [
+            client
+            for connection in list(authenticator.authenticated)
+            if (client := connection.review_rights())
+        ]
 
     return Edit(settings, changes, restart, loaded.warnings, adopt)
 
 
-def on_hangup(turns: Turns) -> None:
+def on_hangup(engine_loop: EngineLoop) -> None:
     def report(reply: asyncio.Future[Reply]) -> None:
         if refusal := reply.exception():
             log.error("the config was not reloaded: %s", refusal)
 
-    Errand(turns, Frame(command="RELOAD"), "SIGHUP").reply.add_done_callback(report)
+    InternalRequest(engine_loop, Frame(command="RELOAD"), "SIGHUP").reply.add_done_callback(report)

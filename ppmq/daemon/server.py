@@ -17,34 +17,36 @@ from msgspec import json
 
 from ppmq.config.listeners import MqttSettings
 from ppmq.config.settings import Settings, SubscriberSettings
-from ppmq.daemon import network, reloads, systemd, unix_socket
-from ppmq.daemon.budget import Budget
-from ppmq.daemon.connection import Connection, Connections
-from ppmq.daemon.errands import Errand
-from ppmq.daemon.gate import Gate
-from ppmq.daemon.layer import Receiver
+from ppmq.daemon import reloads, systemd
+from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.engine_loop import EngineLoop
+from ppmq.daemon.internal_request import InternalRequest
 from ppmq.daemon.logs import log, repeats
-from ppmq.daemon.pushed import Pushed
-from ppmq.daemon.turns import Turns
+from ppmq.daemon.native.connection import Connections, NativeConnection
+from ppmq.daemon.net import unix_socket
+from ppmq.daemon.net.buffer_budget import BufferBudget
+from ppmq.daemon.net.layer import Receiver
+from ppmq.daemon.net.listeners import open_listener
+from ppmq.daemon.push.subscriber import PushSubscriber
 from ppmq.engine.edit import Edit
 from ppmq.protocol.errors import Error
 from ppmq.protocol.frames import Frame
 from ppmq.storage.interface import Store
-from ppmq.storage.opening import open_store, whereabouts
+from ppmq.storage.opening import data_location, open_store
 
 _FLUSH_S = 2.0  # at a stop, for frames that have already arrived
 _GC_ALLOCATIONS = 20_000  # frames make many objects and few cycles
 
 # Opens the listeners of a protocol that is written above this package.
-Front = Callable[["Daemon"], Awaitable[list[asyncio.AbstractServer]]]
+ListenerOpener = Callable[["Daemon"], Awaitable[list[asyncio.AbstractServer]]]
 
 # By which a client came. The last two are WebSockets, from after their handshake.
-Way = Literal["unix", "tcp", "mqtt", "/ws", "/mqtt"]
+ListenerKind = Literal["unix", "tcp", "mqtt", "/ws", "/mqtt"]
 
 
 def serve(
     settings: Settings,
-    fronts: Sequence[Front],
+    openers: Sequence[ListenerOpener],
     config: Path | None = None,
     node: "type[Daemon] | None" = None,
 ) -> None:
@@ -57,21 +59,23 @@ def serve(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     with ExitStack() as held:
         held.callback(repeats.sum_up, stopping=True)
-        gate = Gate(settings)
+        authenticator = Authenticator(settings)
         listeners = [held.enter_context(listener) for listener in systemd.inherited_sockets()]
         if any(listener.family != socket.AF_UNIX for listener in listeners):
             raise Error("systemd passed a network socket; only the Unix socket can be activated")
         # The store comes first: a client that can connect may count on being served.
         store = None if node else held.enter_context(closing(open_store(settings)))
-        uvloop.run(_run(lambda: (node or Daemon)(store, settings, gate, config), listeners, fronts))
+        uvloop.run(_run(lambda: (node or Daemon)(store, settings, authenticator, config), listeners, openers))
 
 
-async def _run(make: Callable[[], "Daemon"], inherited: list[socket.socket], fronts: Sequence[Front]) -> None:
+async def _run(
+    make: Callable[[], "Daemon"], inherited: list[socket.socket], openers: Sequence[ListenerOpener]
+) -> None:
     daemon = make()
-    settings = daemon.turns.settings
-    with closing(daemon.connections.gate), closing(daemon), ExitStack() as held:
+    settings = daemon.engine_loop.settings
+    with closing(daemon.connections.authenticator), closing(daemon), ExitStack() as held:
         # These come first, so that once the socket file is there, every listener is.
-        servers = [server for front in (_listen_on_tcp, *fronts) for server in await front(daemon)]
+        servers = [server for opener in (_listen_on_tcp, *openers) for server in await opener(daemon)]
         listeners = inherited or [
             held.enter_context(
                 unix_socket.listening(settings.server_socket, settings.socket_mode, settings.socket_group)
@@ -82,36 +86,40 @@ async def _run(make: Callable[[], "Daemon"], inherited: list[socket.socket], fro
 
 async def _listen_on_tcp(daemon: "Daemon") -> list[asyncio.AbstractServer]:
     shared = daemon.connections
-    accept = partial(daemon.receive, "tcp", lambda: Connection(shared))
+    accept = partial(daemon.receive, "tcp", lambda: NativeConnection(shared))
     return [
-        await network.listen("Tcp", listener, shared.gate, shared.seats, accept)
-        for listener in daemon.turns.settings.tcp
+        await open_listener("Tcp", listener, shared.authenticator, shared.connection_limits, accept)
+        for listener in daemon.engine_loop.settings.tcp
     ]
 
 
 class Daemon:
-    def __init__(self, store: Store | None, settings: Settings, gate: Gate, config: Path | None) -> None:
+    def __init__(
+        self, store: Store | None, settings: Settings, authenticator: Authenticator, config: Path | None
+    ) -> None:
         self._store, self._config = store, config
         self._loop = cast(uvloop.Loop, asyncio.get_running_loop())
         self._started_s = time.monotonic()
         self._stop = asyncio.Event()
         self._failure: Exception | None = None
-        self._pushed: dict[str, Pushed] = {}
-        self.budget = Budget(settings.limits)
-        self.turns = Turns(store, settings, self, self._fail)
-        self.connections = Connections(self.turns, self.budget, gate)
+        self._pushed: dict[str, PushSubscriber] = {}
+        self.budget = BufferBudget(settings.limits)
+        self.engine_loop = EngineLoop(store, settings, self, self._fail)
+        self.connections = Connections(self.engine_loop, self.budget, authenticator)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(stop_signal, self._stop.set)
-        self._loop.add_signal_handler(signal.SIGHUP, reloads.on_hangup, self.turns)
+        self._loop.add_signal_handler(signal.SIGHUP, reloads.on_hangup, self.engine_loop)
 
     async def run(
         self, listeners: list[socket.socket], network_servers: list[asyncio.AbstractServer]
     ) -> None:
-        settings = self.turns.settings
+        settings = self.engine_loop.settings
         servers = network_servers + [
             # The loop gets a copy, so that closing the server leaves the socket and its file to their owner.
             await self._loop.create_unix_server(
-                lambda: cast(Connection, self.receive("unix", lambda: Connection(self.connections))),
+                lambda: cast(
+                    NativeConnection, self.receive("unix", lambda: NativeConnection(self.connections))
+                ),
                 sock=listener.dup(),
                 backlog=socket.SOMAXCONN,
                 cleanup_socket=False,  # type: ignore[call-arg]  # its stubs lack this
@@ -120,9 +128,9 @@ class Daemon:
         ]
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
-        log.info("serving on %s, with data in %s", settings.server_socket, whereabouts(settings))
+        log.info("serving on %s, with data in %s", settings.server_socket, data_location(settings))
         systemd.notify("READY=1")
-        housekeeping = asyncio.create_task(self._keep_house())
+        housekeeping = asyncio.create_task(self._housekeeping())
         await self._stop.wait()
         systemd.notify("STOPPING=1")
         await self._drain()
@@ -135,7 +143,7 @@ class Daemon:
 
     def close(self) -> None:
         try:
-            self.turns.close()
+            self.engine_loop.close()
         finally:
             for pushed in self._pushed.values():
                 pushed.stop()
@@ -144,24 +152,26 @@ class Daemon:
 
     # What the listeners ask. A cluster's follower answers otherwise
 
-    def receive(self, way: Way, local: Callable[[], Receiver], mqtt: MqttSettings | None = None) -> Receiver:
+    def receive(
+        self, kind: ListenerKind, local: Callable[[], Receiver], mqtt: MqttSettings | None = None
+    ) -> Receiver:
         """The protocol for a new client. `local` makes the one that talks to our own engine."""
         return local()
 
-    def trouble(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why clients are not served."""
-        return self.turns.trouble
+        return self.engine_loop.unavailable_reason
 
-    async def figures(self, stats: Frame, own: bool) -> bytes:
+    async def stats_reply(self, stats: Frame, own: bool) -> bytes:
         """The reply to a STATS, or if `own`, what there is of it in this process. Raises Refused."""
-        return json.encode(await Errand(self.turns, stats).reply)
+        return json.encode(await InternalRequest(self.engine_loop, stats).reply)
 
     # What the engine asks of its host
 
     def demand(self, subscriber: SubscriberSettings) -> None:
         pushed = self._pushed.get(subscriber.name)
         if pushed is None:
-            pushed = Pushed(subscriber.name, subscriber.socket or "", self.turns, self.budget)
+            pushed = PushSubscriber(subscriber.name, subscriber.socket or "", self.engine_loop, self.budget)
             self._pushed[subscriber.name] = pushed
         pushed.demand()
 
@@ -177,16 +187,18 @@ class Daemon:
         return [socket.gethostname()]
 
     def reread(self) -> Edit:
-        return reloads.reread(self._config, self.turns.settings, self.connections.gate, self._apply)
+        return reloads.reread(
+            self._config, self.engine_loop.settings, self.connections.authenticator, self._apply
+        )
 
     def stats(self) -> dict[str, object]:
-        budget, limits = self.budget, self.turns.settings.limits
+        budget, limits = self.budget, self.engine_loop.settings.limits
         return {
             "uptime": round(time.monotonic() - self._started_s, 3),
             "connections": len(self.connections.open),
             "max_connections": limits.connections,
             "buffers": {
-                "bytes": budget.reading_bytes + budget.parked_bytes + budget.writing_bytes,
+                "bytes": budget.reading_bytes + budget.deferred_bytes + budget.writing_bytes,
                 "max_bytes": limits.buffered_bytes,
             },
             "refused": dict(self.connections.refusals),
@@ -197,18 +209,18 @@ class Daemon:
         }
 
     def _apply(self, settings: Settings) -> None:
-        self.turns.settings = settings
-        self.connections.seats.limits = settings.limits
+        self.engine_loop.settings = settings
+        self.connections.connection_limits.limits = settings.limits
         self.budget.set_limits(settings.limits)
         if self._store:
             self._store.set_limits(settings.max_disk_bytes, settings.min_free_bytes)
-        self._loop.call_soon(self.turns.retry_parked)
+        self._loop.call_soon(self.engine_loop.retry_waiting)
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
         self._stop.set()
 
-    async def _keep_house(self) -> None:
+    async def _housekeeping(self) -> None:
         watchdog_s = systemd.watchdog_interval_s()
         while True:
             if watchdog_s:
@@ -216,16 +228,16 @@ class Daemon:
             await asyncio.sleep(min(watchdog_s or 1, 1))
             self.budget.tick()
             repeats.sum_up()
-            self.turns.retry_parked()  # another program may have freed the disk
+            self.engine_loop.retry_waiting()  # another program may have freed the disk
 
     async def _drain(self) -> None:
         """Take the frames that have already arrived."""
         deadline_s = self._loop.time() + _FLUSH_S / 2
-        for peer in self.turns.peers:
-            if isinstance(peer, Connection):
-                peer.hurry()
+        for source in self.engine_loop.sources:
+            if isinstance(source, NativeConnection):
+                source.drain_for_shutdown()
         await asyncio.sleep(0.005)
-        while not self.turns.is_idle() and self._loop.time() < deadline_s:
+        while not self.engine_loop.is_idle() and self._loop.time() < deadline_s:
             await asyncio.sleep(0.005)
 
 

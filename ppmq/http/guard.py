@@ -6,7 +6,7 @@ from base64 import b64decode
 from aiohttp import hdrs, web
 
 from ppmq.config.listeners import ANY_ORIGIN, HttpSettings, Origin, parse_origin
-from ppmq.daemon.gate import Gate
+from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.engine.access import Access
 from ppmq.protocol.errors import Code, Refused, quoted
 
@@ -17,16 +17,16 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="ppmq", charset="UTF-8"'}
 class Guard:
     """Its methods raise the HTTP error that turns a request down."""
 
-    def __init__(self, listener: HttpSettings, gate: Gate) -> None:
-        self._listener, self._gate = listener, gate
+    def __init__(self, listener: HttpSettings, authenticator: Authenticator) -> None:
+        self._listener, self._authenticator = listener, authenticator
 
     @property
     def _open_to_all(self) -> bool:
-        return ANY_ORIGIN in self._gate.current(self._listener).origins
+        return ANY_ORIGIN in self._authenticator.current(self._listener).origins
 
     @property
     def _origins(self) -> set[Origin]:
-        return set(filter(None, map(parse_origin, self._gate.current(self._listener).origins)))
+        return set(filter(None, map(parse_origin, self._authenticator.current(self._listener).origins)))
 
     def check_origin(self, request: web.Request) -> None:
         """For a WebSocket, which a browser lets any page open. Other programs send no Origin."""
@@ -36,7 +36,7 @@ class Guard:
         # Without TLS here, a proxy in front may have it.
         scheme = "https" if request.secure or not origin else origin.scheme
         own = origin is not None and origin == parse_origin(f"{scheme}://{request.host}")
-        if not own or (self._gate.anonymous and self._may_be_rebound(request)):
+        if not own or (self._authenticator.anonymous and self._may_be_rebound(request)):
             raise web.HTTPForbidden(
                 text=f"pages of {quoted(text)} may not connect; add that to Http.Origins\n"
             )
@@ -45,13 +45,15 @@ class Guard:
         """The rights of the request's Basic credentials, or if it has none, those of Anonymous."""
         header = request.headers.get(hdrs.AUTHORIZATION)
         if header is None:
-            if self._gate.anonymous is None:
+            if self._authenticator.anonymous is None:
                 raise _unauthorized("log in with HTTP Basic")
             if self._may_be_rebound(request):
                 raise _unauthorized(f"log in, or add the host {quoted(request.host)} to Http.Origins")
-            return self._gate.anonymous
+            return self._authenticator.anonymous
         try:
-            return await self._gate.log_in(*_credentials(header), request.get_extra_info("seat").host)
+            return await self._authenticator.log_in(
+                *_credentials(header), request.get_extra_info("seat").host
+            )
         except Refused as refusal:
             if refusal.code == Code.UNAVAILABLE:
                 raise web.HTTPServiceUnavailable(text=f"{refusal.message}\n") from None

@@ -26,9 +26,9 @@ def routes(daemon: Daemon, guard: Guard) -> list[web.RouteDef]:
         headers = _HEADERS | {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
         return web.Response(text=html, content_type="text/html", headers=headers)
 
-    figures = _Report(daemon, guard, "application/json", with_reasons=True)
+    stats_reply = _Report(daemon, guard, "application/json", with_reasons=True)
     samples = _Report(daemon, guard, metrics.CONTENT_TYPE, render=metrics.render)
-    return [web.get("/", page), web.get("/stats", figures.serve), web.get("/metrics", samples.serve)]
+    return [web.get("/", page), web.get("/stats", stats_reply.serve), web.get("/metrics", samples.serve)]
 
 
 class _Report:
@@ -58,7 +58,7 @@ class _Report:
 
     async def _make(self) -> bytes | Refused:
         try:
-            stats = await self._daemon.figures(self._frame, own=self._render is not None)
+            stats = await self._daemon.stats_reply(self._frame, own=self._render is not None)
         except Refused as refusal:
             return refusal
         return await asyncio.to_thread(self._render, stats) if self._render else stats

@@ -9,13 +9,14 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from ppmq.config.listeners import HttpSettings, MqttSettings
-from ppmq.daemon import mqtt_listeners, network
-from ppmq.daemon.connection import Connection, Connections
-from ppmq.daemon.mqtt_connection import MqttConnection
+from ppmq.daemon.mqtt import listeners as mqtt_listeners
+from ppmq.daemon.mqtt.connection import MqttConnection
+from ppmq.daemon.native.connection import Connections, NativeConnection
+from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.server import Daemon
 from ppmq.http import monitoring
 from ppmq.http.guard import Guard
-from ppmq.http.visit import Visit, upgrade
+from ppmq.http.visit import HttpConnection, upgrade
 from ppmq.http.websocket import WebSocket
 
 DAEMON = web.AppKey("daemon", Daemon)
@@ -27,13 +28,13 @@ async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
     logging.getLogger("aiohttp.server").addFilter(
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
     )
-    return [await _listen_on(listener, daemon) for listener in daemon.turns.settings.http]
+    return [await _listen_on(listener, daemon) for listener in daemon.engine_loop.settings.http]
 
 
 async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.AbstractServer:
     shared = daemon.connections
     app = web.Application(middlewares=[_one_request])
-    app[DAEMON], app[GUARD] = daemon, Guard(listener, shared.gate)
+    app[DAEMON], app[GUARD] = daemon, Guard(listener, shared.authenticator)
     app.add_routes([web.get("/healthz", _health), web.get("/ws", _frames, allow_head=False)])
     app.add_routes([web.get("/mqtt", _mqtt, allow_head=False)])
     app.add_routes(monitoring.routes(daemon, app[GUARD]))
@@ -41,7 +42,9 @@ async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.Abstract
     await runner.setup()
     handler = runner.server
     assert handler
-    return await network.listen("Http", listener, shared.gate, shared.seats, lambda: Visit(handler()))
+    return await open_listener(
+        "Http", listener, shared.authenticator, shared.connection_limits, lambda: HttpConnection(handler())
+    )
 
 
 @web.middleware
@@ -57,8 +60,8 @@ async def _one_request(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 async def _health(request: web.Request) -> web.Response:
-    if trouble := request.app[DAEMON].trouble():
-        raise web.HTTPServiceUnavailable(text=f"{trouble}\n")
+    if unavailable_reason := request.app[DAEMON].unavailable_reason():
+        raise web.HTTPServiceUnavailable(text=f"{unavailable_reason}\n")
     return web.Response(text="ok\n")
 
 
@@ -80,7 +83,7 @@ async def _mqtt(request: web.Request) -> web.WebSocketResponse:
 
 def websocket(shared: Connections, mqtt: MqttSettings | None) -> WebSocket:
     """What follows the handshake: MQTT with these settings, or else frames."""
-    patience_s = 2 * shared.turns.settings.limits.frame_time_ns / 1e9
+    timeout_s = 2 * shared.engine_loop.settings.limits.frame_time_ns / 1e9
     if mqtt:
-        return WebSocket(MqttConnection(shared, mqtt), patience_s, binary=True)
-    return WebSocket(Connection(shared), patience_s)
+        return WebSocket(MqttConnection(shared, mqtt), timeout_s, binary=True)
+    return WebSocket(NativeConnection(shared), timeout_s)

@@ -5,14 +5,14 @@ from typing import cast
 
 from aiohttp import web
 
-from ppmq.daemon.layer import Data, Layer, Receiver
+from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
 _REQUEST_BYTES = 32 * KIB  # no page takes a body
 _READ = memoryview(bytearray(4 * KIB))
 
 
-class Visit(Layer):
+class HttpConnection(Layer):
     def __init__(self, handler: web.RequestHandler) -> None:
         super().__init__(cast(Receiver, handler))
         self._received_bytes = 0
@@ -65,6 +65,6 @@ async def upgrade(
 ) -> web.WebSocketResponse:
     """Do the WebSocket handshake, and give the connection, with its waiting seat, to another protocol."""
     await response.prepare(request)
-    if isinstance(request.transport, Visit) and not request.transport.is_closing():
+    if isinstance(request.transport, HttpConnection) and not request.transport.is_closing():
         request.transport.hand_over(successor())
     return response

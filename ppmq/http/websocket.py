@@ -9,8 +9,8 @@ from typing import Any
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
-from ppmq.daemon.layer import Data, Layer, Receiver
 from ppmq.daemon.logs import log
+from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
 _READ_BYTES = 16 * KIB
@@ -19,13 +19,13 @@ _PINGS = 4  # that go unanswered before the client counts as dead
 
 
 class WebSocket(Layer):
-    def __init__(self, above: Receiver, patience_s: float, binary: bool = False) -> None:
-        """A client that shows no sign of life for about `patience_s` is dropped."""
+    def __init__(self, above: Receiver, timeout_s: float, binary: bool = False) -> None:
+        """A client that shows no sign of life for about `timeout_s` is dropped."""
         super().__init__(above)
         self._binary = binary
         self._loop = asyncio.get_running_loop()
         self._codec = FrameProtocol(client=False, extensions=[])
-        self._ping_s = patience_s / _PINGS
+        self._ping_s = timeout_s / _PINGS
         self._silences = 0
         self._pong: bytes | None = None  # only the last ping needs an answer
         self._whole = True  # no message is half received

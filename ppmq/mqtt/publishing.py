@@ -3,19 +3,19 @@
 from ppmq.engine.admission import Origin
 from ppmq.engine.sessions.registry import Sessions
 from ppmq.engine.sessions.session import Session
-from ppmq.mqtt import messages, wire
-from ppmq.mqtt.line import Line
-from ppmq.mqtt.packets import V3, V5, Publish
-from ppmq.mqtt.properties import Property
-from ppmq.mqtt.reasons import Fault, Reason, Rejection, protocol_error
-from ppmq.mqtt.sender import ALIASES, Sender
+from ppmq.mqtt.codec import messages, wire
+from ppmq.mqtt.codec.packets import V3, V5, Publish
+from ppmq.mqtt.codec.properties import Property
+from ppmq.mqtt.codec.reasons import FatalProtocolError, PacketRejected, Reason, protocol_error
+from ppmq.mqtt.encoder import ALIASES, PacketEncoder
+from ppmq.mqtt.interface import ClientConnection
 from ppmq.protocol.errors import Refused, quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.protocol.times import format_instant
 
 
-class Intake:
+class InboundState:
     """What a connection's publishes leave behind from turn to turn."""
 
     __slots__ = ("aliases", "receive_maximum", "unreleased")
@@ -30,14 +30,19 @@ class Publishing:
     """For one connection's share of one turn, which must end with `flush`."""
 
     def __init__(
-        self, sessions: Sessions, session: Session, intake: Intake, sender: Sender, line: Line
+        self,
+        sessions: Sessions,
+        session: Session,
+        inbound: InboundState,
+        encoder: PacketEncoder,
+        connection: ClientConnection,
     ) -> None:
-        self._sessions, self._session, self._intake = sessions, session, intake
-        self._sender, self._line = sender, line
+        self._sessions, self._session, self._inbound = sessions, session, inbound
+        self._sender, self._connection = encoder, connection
         self._permits = sessions.follow_settings()
         self._limits = self._permits.settings.limits
         # No answer leaves before the turn ends, so the client has had none for what comes in it.
-        self._quota = intake.receive_maximum - len(intake.unreleased) if sender.version == V5 else 1 << 30
+        self._quota = inbound.receive_maximum - len(inbound.unreleased) if encoder.version == V5 else 1 << 30
         self._name: bytes | None = None
         self._route_key: str | None = None
         self._topic, self._qos = "", 0
@@ -46,7 +51,7 @@ class Publishing:
         self._size_bytes = 0
 
     def take(self, publish: Publish) -> None:
-        """Raises Fault."""
+        """Raises FatalProtocolError."""
         qos = publish.qos
         if publish.properties and Property.TOPIC_ALIAS in publish.properties:
             self._follow_alias(publish)
@@ -55,13 +60,13 @@ class Publishing:
         if qos:
             self._quota -= 1
             if self._quota < 0:
-                cause = f"more than {self._intake.receive_maximum} publishes are unanswered (ReceiveMaximum)"
-                raise Fault(Reason.RECEIVE_MAXIMUM_EXCEEDED, cause)
+                cause = f"more than {self._inbound.receive_maximum} publishes are unanswered (ReceiveMaximum)"
+                raise FatalProtocolError(Reason.RECEIVE_MAXIMUM_EXCEEDED, cause)
         try:
             if publish.name != self._name:
-                self._turn_to(publish.name)
+                self._resolve_name(publish.name)
             message = messages.to_message(publish, self._limits)
-        except Rejection as rejection:
+        except PacketRejected as rejection:
             self.flush()
             self._reject(qos, publish.packet_id, rejection)
             return
@@ -80,14 +85,14 @@ class Publishing:
     def release(self, packet_id: int) -> None:
         self.flush()
         received = self._session.entry.received
-        self._intake.unreleased.discard(packet_id)
+        self._inbound.unreleased.discard(packet_id)
         reason = Reason.SUCCESS if packet_id in received else Reason.PACKET_IDENTIFIER_NOT_FOUND
         received.discard(packet_id)
         self._keep_received()
         self._sender.answer(wire.PUBCOMP, packet_id, reason)
 
     def flush(self) -> None:
-        """Raises Fault."""
+        """Raises FatalProtocolError."""
         if self._messages:
             batch = self._messages, self._packet_ids, self._size_bytes
             self._messages, self._packet_ids, self._size_bytes = [], [], 0
@@ -99,7 +104,7 @@ class Publishing:
             sessions.inlet.check_room(self._topic, batch, size_bytes, session.entry.user)
         except Refused as refusal:
             if len(batch) == 1:
-                self._reject(qos, packet_ids[0], Rejection(Reason.QUOTA_EXCEEDED, refusal.message))
+                self._reject(qos, packet_ids[0], PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message))
                 return
             for message, packet_id in zip(batch, packet_ids, strict=True):
                 self._store([message], [packet_id], len(message.payload or ""))
@@ -111,7 +116,7 @@ class Publishing:
             sessions.urgent = True
         if qos == 2:
             session.entry.received.update(packet_ids)
-            self._intake.unreleased.update(packet_ids)
+            self._inbound.unreleased.update(packet_ids)
             self._keep_received()
 
     def _keep_received(self) -> None:
@@ -128,10 +133,10 @@ class Publishing:
         self._sender.acknowledge(wire.PUBREC, [packet_id])
         return True
 
-    def _turn_to(self, raw: bytes) -> None:
+    def _resolve_name(self, raw: bytes) -> None:
         name = messages.read_name(raw, self._limits)
         if not self._permits.may_publish(self._session.entry.user, name):
-            raise Rejection(Reason.NOT_AUTHORIZED, f"it may not publish to {quoted(name)}")
+            raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not publish to {quoted(name)}")
         topic, route_key = self._sessions.inlet.resolve(name)
         if topic != self._topic and self._messages:
             self.flush()  # which may make a topic
@@ -139,11 +144,13 @@ class Publishing:
         self._name, self._topic, self._route_key = raw, topic, route_key
 
     def _follow_alias(self, publish: Publish) -> None:
-        alias, aliases = publish.properties[Property.TOPIC_ALIAS], self._intake.aliases
+        alias, aliases = publish.properties[Property.TOPIC_ALIAS], self._inbound.aliases
         if not 0 < alias <= ALIASES:
-            raise Fault(Reason.TOPIC_ALIAS_INVALID, f"topic alias {alias} is not from 1 to {ALIASES}")
+            raise FatalProtocolError(
+                Reason.TOPIC_ALIAS_INVALID, f"topic alias {alias} is not from 1 to {ALIASES}"
+            )
         if len(publish.name) > self._limits.key_bytes:
-            raise Fault(Reason.TOPIC_NAME_INVALID, "a topic name is longer than Limits.KeyBytes")
+            raise FatalProtocolError(Reason.TOPIC_NAME_INVALID, "a topic name is longer than Limits.KeyBytes")
         if publish.name:
             aliases[alias] = publish.name
         elif alias in aliases:
@@ -151,12 +158,14 @@ class Publishing:
         else:
             raise protocol_error(f"topic alias {alias} has no name on this connection")
 
-    def _reject(self, qos: int, packet_id: int, rejection: Rejection) -> None:
+    def _reject(self, qos: int, packet_id: int, rejection: PacketRejected) -> None:
         """3.1.1 has no refusal, and an ack would say that the message is stored: so the connection ends."""
         if qos and self._sender.version == V3:
-            raise Fault(rejection.reason, rejection.cause)  # which no later publish takes for its own
+            raise FatalProtocolError(
+                rejection.reason, rejection.cause
+            )  # which no later publish takes for its own
         self._sessions.refusals[rejection.reason.name.lower()] += 1
-        self._line.warn(f"a publish is refused: {rejection.cause}")
+        self._connection.warn(f"a publish is refused: {rejection.cause}")
         if qos:
             first_byte = wire.PUBACK if qos == 1 else wire.PUBREC
             self._sender.answer(first_byte, packet_id, rejection.reason, rejection.cause)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from scramp import ScramException, ScramMechanism
 
 from ppmq.config.users import UserSettings, Verifier
-from ppmq.mqtt.reasons import Fault, Reason
+from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason
 
 METHOD = "SCRAM-SHA-256"
 _MECHANISM = ScramMechanism(METHOD)
@@ -15,7 +15,7 @@ _DECOY_KEY = os.urandom(32)
 
 
 class Scram:
-    """One exchange. Its methods raise Fault."""
+    """One exchange. Its methods raise FatalProtocolError."""
 
     def __init__(self, users: Mapping[str, UserSettings]) -> None:
         self._users = users
@@ -32,13 +32,15 @@ class Scram:
             self.proven = True
             return str(self._server.get_server_final()).encode()
         except (ScramException, ValueError, LookupError):
-            raise Fault(Reason.NOT_AUTHORIZED, "the SCRAM exchange failed: wrong user or password") from None
+            raise FatalProtocolError(
+                Reason.NOT_AUTHORIZED, "the SCRAM exchange failed: wrong user or password"
+            ) from None
 
     def proven_user(self, users: Mapping[str, UserSettings]) -> str:
         """Unless a reload changed the password during the exchange."""
         assert self.user is not None
         if self.user not in users or users[self.user].password_hash != self._users[self.user].password_hash:
-            raise Fault(Reason.NOT_AUTHORIZED, "the password has changed")
+            raise FatalProtocolError(Reason.NOT_AUTHORIZED, "the password has changed")
         return self.user
 
     def _look_up(self, name: object) -> tuple[bytes, bytes, bytes, int]:

@@ -2,68 +2,70 @@
 
 from ppmq.engine.sessions.registry import Sessions
 from ppmq.engine.sessions.session import SHARE, Session, Subscription, plain_filter
-from ppmq.mqtt import packets, wire
-from ppmq.mqtt.line import Line
-from ppmq.mqtt.packets import V5, Wish
-from ppmq.mqtt.reasons import Reason, Rejection, protocol_error
-from ppmq.mqtt.sender import Sender
+from ppmq.mqtt.codec import packets, wire
+from ppmq.mqtt.codec.packets import V5, SubscriptionRequest
+from ppmq.mqtt.codec.reasons import PacketRejected, Reason, protocol_error
+from ppmq.mqtt.encoder import PacketEncoder
+from ppmq.mqtt.interface import ClientConnection
 from ppmq.protocol.addresses import check_filter, covers, is_literal, overlaps
 from ppmq.protocol.errors import Refused, quoted
 
 _LEVELS = 32  # each takes memory for as long as the subscription lasts
 
 
-def subscribe(sessions: Sessions, session: Session, sender: Sender, line: Line, body: bytes) -> None:
-    packet_id, identifier, wishes = packets.subscribe(body, sender.version)
-    for wish in wishes:
-        _check_form(wish.filter)
-    if any(wish.no_local and wish.filter.startswith(SHARE) for wish in wishes):
+def subscribe(
+    sessions: Sessions, session: Session, encoder: PacketEncoder, connection: ClientConnection, body: bytes
+) -> None:
+    packet_id, identifier, requests = packets.subscribe(body, encoder.version)
+    for request in requests:
+        _check_form(request.filter)
+    if any(request.no_local and request.filter.startswith(SHARE) for request in requests):
         raise protocol_error("a shared subscription may not have No Local")
     codes, cause = bytearray(), None
-    for wish in wishes:
+    for request in requests:
         try:
-            _subscribe(sessions, session, wish, identifier)
-            codes.append(wish.qos)
-        except Rejection as rejection:
+            _subscribe(sessions, session, request, identifier)
+            codes.append(request.qos)
+        except PacketRejected as rejection:
             sessions.refusals[rejection.reason.name.lower()] += 1
-            line.warn(f"a subscription is refused: {(cause := rejection.cause)}")
-            codes.append(rejection.reason if sender.version == V5 else Reason.UNSPECIFIED_ERROR)
-    if sender.version == V5:
-        sender.send_explained(wire.SUBACK, packet_id.to_bytes(2), cause, bytes(codes))
+            connection.warn(f"a subscription is refused: {(cause := rejection.cause)}")
+            codes.append(rejection.reason if encoder.version == V5 else Reason.UNSPECIFIED_ERROR)
+    if encoder.version == V5:
+        encoder.send_explained(wire.SUBACK, packet_id.to_bytes(2), cause, bytes(codes))
     else:
-        sender.send(wire.SUBACK, packet_id.to_bytes(2) + codes)
+        encoder.send(wire.SUBACK, packet_id.to_bytes(2) + codes)
 
 
-def unsubscribe(sessions: Sessions, session: Session, sender: Sender, body: bytes) -> None:
-    packet_id, filters = packets.unsubscribe(body, sender.version)
+def unsubscribe(sessions: Sessions, session: Session, encoder: PacketEncoder, body: bytes) -> None:
+    packet_id, filters = packets.unsubscribe(body, encoder.version)
     for filter in filters:
         _check_form(filter)
     codes = bytes(
         0 if sessions.unsubscribe(session, each) else Reason.NO_SUBSCRIPTION_EXISTED for each in filters
     )
-    sender.send(wire.UNSUBACK, packet_id.to_bytes(2) + (b"\0" + codes if sender.version == V5 else b""))
+    encoder.send(wire.UNSUBACK, packet_id.to_bytes(2) + (b"\0" + codes if encoder.version == V5 else b""))
 
 
-def _subscribe(sessions: Sessions, session: Session, wish: Wish, identifier: int) -> None:
+def _subscribe(sessions: Sessions, session: Session, request: SubscriptionRequest, identifier: int) -> None:
     """A filter that reaches further than the user's rights is granted, and gets what those allow."""
-    permits, shared = sessions.follow_settings(), wish.filter.startswith(SHARE)
+    permits, shared = sessions.follow_settings(), request.filter.startswith(SHARE)
     limit_bytes = permits.settings.limits.key_bytes
-    if len(wish.filter.encode()) > limit_bytes or wish.filter.count("/") >= _LEVELS:
+    if len(request.filter.encode()) > limit_bytes or request.filter.count("/") >= _LEVELS:
         cause = f"a filter may have {_LEVELS} levels, and {limit_bytes} bytes (Limits.KeyBytes)"
-        raise Rejection(Reason.TOPIC_FILTER_INVALID, cause)
-    access, filter = permits.access(session.entry.user), plain_filter(wish.filter)
+        raise PacketRejected(Reason.TOPIC_FILTER_INVALID, cause)
+    access, filter = permits.access(session.entry.user), plain_filter(request.filter)
     if any(covers(denied, filter) for denied in access.deny):
-        raise Rejection(Reason.UNSPECIFIED_ERROR, f"Deny bars {quoted(filter)}")
+        raise PacketRejected(Reason.UNSPECIFIED_ERROR, f"Deny bars {quoted(filter)}")
     dollar = filter.startswith("$")
     if not any(overlaps(f, filter) and f.startswith("$") == dollar for f in access.subscribe or ()):
-        raise Rejection(Reason.NOT_AUTHORIZED, f"it may not subscribe to {quoted(filter)}")
-    is_new = wish.filter not in session.subscriptions
-    greet = not shared and (wish.retain_handling == 0 or (wish.retain_handling == 1 and is_new))
-    subscription = Subscription(wish.qos, wish.no_local, wish.retain_as_published, identifier)
+        raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not subscribe to {quoted(filter)}")
+    is_new = request.filter not in session.subscriptions
+    greet = not shared and (request.retain_handling == 0 or (request.retain_handling == 1 and is_new))
+    subscription = Subscription(request.qos, request.no_local, request.retain_as_published, identifier)
     try:
-        sessions.subscribe(session, wish.filter, subscription, greet)
+        sessions.subscribe(session, request.filter, subscription, greet)
     except Refused as refusal:
-        raise Rejection(Reason.QUOTA_EXCEEDED, refusal.message) from None
+        raise PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message) from None
 
 
 def _check_form(filter: str) -> None:

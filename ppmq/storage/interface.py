@@ -64,10 +64,10 @@ class Store(Reader, Protocol):
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
         """The first `limit` pairs with start <= key < stop, in order. Fewer means that there are no more."""
 
-    def write(self, batch: Mapping[bytes, bytes | None], meanwhile: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
         """Set these keys, and delete those given None: all or none, and safe from a power cut on return.
 
-        A store that would only wait for the disk may call `meanwhile`, once. That may `get` and `scan`,
+        A store that would only wait for the disk may call `during_sync`, once. That may `get` and `scan`,
         which see the batch or not, and does no other I/O.
         """
 

@@ -34,9 +34,9 @@ class MemoryStore:
     def snapshot(self) -> Snapshot:
         return UndoSnapshot(self, self._snapshots, in_memory=True)
 
-    def write(self, batch: Mapping[bytes, bytes | None], meanwhile: Chore | None = None) -> None:
-        if meanwhile:
-            meanwhile()
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+        if during_sync:
+            during_sync()
         pairs, quota = self._pairs, self._quota
         for snapshot in list(self._snapshots):
             snapshot.keep(batch, lambda keys: map(pairs.get, keys))

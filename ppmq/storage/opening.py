@@ -15,7 +15,7 @@ from ppmq.storage.interface import Reader, Store
 
 if TYPE_CHECKING:
     from ppmq.config.store_url import StoreUrl
-    from ppmq.storage.database import Database
+    from ppmq.storage.remote.database import Database
 
 _LEASE_SHARE = 0.9
 
@@ -27,15 +27,15 @@ def open_store(settings: Settings, take_over: bool = False, confirmed: int = 0) 
     """
     data_path = None if settings.data_path == IN_MEMORY else Path(settings.data_path)
     if settings.store:
-        from ppmq.storage.remote import RemoteStore
+        from ppmq.storage.remote.store import RemoteStore
 
         return RemoteStore(database_of(settings), data_path, settings.max_disk_bytes, take_over, confirmed)
     if data_path is None:
         from ppmq.storage.memory import MemoryStore
 
         return MemoryStore(settings.max_disk_bytes)
-    from ppmq.storage.journaled import JournaledStore
-    from ppmq.storage.leveldb import LevelStore
+    from ppmq.storage.leveldb.journaled_store import JournaledStore
+    from ppmq.storage.leveldb.store import LevelStore
 
     return JournaledStore(LevelStore(data_path, settings.max_disk_bytes, settings.min_free_bytes))
 
@@ -45,14 +45,14 @@ def read_store(settings: Settings) -> Iterator[Reader]:
     """A lasting store that is not in use, unchanged. No daemon can start on it meanwhile."""
     require_lasting(settings)
     if settings.store:
-        from ppmq.storage.remote import RemoteReader
+        from ppmq.storage.remote.store import RemoteReader
 
         with closing(RemoteReader(database_of(settings))) as reader, reader.undisturbed():
             yield reader
     else:
-        from ppmq.storage.stand_in import stand_in
+        from ppmq.storage.leveldb.read_only import open_read_only
 
-        with stand_in(Path(settings.data_path)) as copy:
+        with open_read_only(Path(settings.data_path)) as copy:
             yield copy
 
 
@@ -61,7 +61,7 @@ def require_lasting(settings: Settings) -> None:
         raise ConfigError("with `DataPath: mem` there is no store but in a running daemon's memory")
 
 
-def whereabouts(settings: Settings) -> str:
+def data_location(settings: Settings) -> str:
     """Where the data is, fit for a log."""
     return str(_url(settings.store)) if settings.store else settings.data_path
 
@@ -81,7 +81,7 @@ def database_of(settings: Settings) -> "Database":
     if settings.cluster:  # a silent server must not hold the leader up for longer than a dead one would
         url = replace(url, timeout_s=min(url.timeout_s, _LEASE_SHARE * settings.cluster.lease_s))
     try:
-        back_end = import_module(f"ppmq.storage.{url.kind}")
+        back_end = import_module(f"ppmq.storage.remote.{url.kind}")
     except ImportError as error:
         raise ConfigError(f"Store: {error}; {how_to_install(url.kind)}") from None
     database: Database = back_end.Database(url)

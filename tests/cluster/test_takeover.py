@@ -155,14 +155,14 @@ def test_a_follower_keeps_no_more_clients_that_do_not_read_than_a_leader_has_sea
 def test_the_secret_does_not_cross_and_a_recorded_link_cannot_be_used_again():
     handshake = pytest.importorskip("ppmq.cluster.handshake")
     preamble = handshake.Preamble("b", "a", "unix", credentials=(1, 0, "root"))
-    seal = handshake.Seal(SECRET.encode(), bytes(32))
-    sealed = seal.close(preamble)
-    assert SECRET.encode() not in sealed
-    assert seal.open(sealed, handshake.Preamble) == preamble
+    signer = handshake.LinkAuthenticator(SECRET.encode(), bytes(32))
+    signed = signer.sign(preamble)
+    assert SECRET.encode() not in signed
+    assert signer.verify(signed, handshake.Preamble) == preamble
     for opener, message, kind in (
-        (handshake.Seal(SECRET.encode(), bytes(31) + b"\1"), sealed, handshake.Preamble),
-        (seal, sealed.replace(b"root", b"toor"), handshake.Preamble),
-        (seal, sealed, handshake.Answer),
+        (handshake.LinkAuthenticator(SECRET.encode(), bytes(31) + b"\1"), signed, handshake.Preamble),
+        (signer, signed.replace(b"root", b"toor"), handshake.Preamble),
+        (signer, signed, handshake.Answer),
     ):
         with pytest.raises(handshake.LinkFailed, match=r"another Cluster\.Secret"):
             opener.open(message, kind)

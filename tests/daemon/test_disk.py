@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from ppmq.storage.interface import StoreFailed
-from ppmq.storage.journal import SIZE_BYTES
-from ppmq.storage.leveldb import LevelStore
+from ppmq.storage.leveldb.journal import SIZE_BYTES
+from ppmq.storage.leveldb.store import LevelStore
 from tests.rig import PPMQ, eventually, payloads
 
 MIB = 1 << 20

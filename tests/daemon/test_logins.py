@@ -181,5 +181,5 @@ def test_a_plain_daemon_loads_neither_scram_nor_http(serve):
         imports = daemon.log()
     finally:
         daemon.close()
-    assert "ppmq.daemon.gate" in imports
+    assert "ppmq.daemon.auth.authenticator" in imports
     assert [name for name in ("scramp", "aiohttp", "wsproto") if name in imports] == []

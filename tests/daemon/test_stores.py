@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from ppmq.daemon.turns import Turns
+from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.storage.interface import StoreTaken
 from ppmq.storage.opening import open_store
 from tests.engine.bench import Bench, one_queue
@@ -101,19 +101,19 @@ def test_a_node_has_an_engine_only_between_taking_up_a_store_and_losing_or_leavi
 
     async def lead_twice():
         failures = asyncio.Queue()
-        turns = Turns(None, one_queue(), Bench(one_queue()), failures.put_nowait)
-        assert (turns.engine, turns.trouble) == (None, "no store is open")
+        engine_loop = EngineLoop(None, one_queue(), Bench(one_queue()), failures.put_nowait)
+        assert (engine_loop.engine, engine_loop.unavailable_reason) == (None, "no store is open")
         with closing(open_store(settings)) as first:
-            turns.take_up(first)
+            engine_loop.attach_store(first)
             with closing(open_store(settings, take_over=True)):
                 assert isinstance(await failures.get(), StoreTaken)
-            assert turns.engine is None
+            assert engine_loop.engine is None
         with closing(open_store(settings, take_over=True)) as second:
-            turns.take_up(second)
-            assert (turns.engine is not None, turns.trouble) == (True, None)
-            turns.lay_down("another node leads")
+            engine_loop.attach_store(second)
+            assert (engine_loop.engine is not None, engine_loop.unavailable_reason) == (True, None)
+            engine_loop.detach_store("another node leads")
         await asyncio.sleep(0)
-        assert (turns.engine, turns.trouble) == (None, "another node leads")
-        turns.close()
+        assert (engine_loop.engine, engine_loop.unavailable_reason) == (None, "another node leads")
+        engine_loop.close()
 
     asyncio.run(lead_twice())

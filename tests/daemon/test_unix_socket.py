@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from ppmq.config.locations import SOCKET_PATH_BYTES
-from ppmq.daemon.unix_socket import listening
+from ppmq.daemon.net.unix_socket import listening
 from ppmq.protocol.errors import Error
 
 

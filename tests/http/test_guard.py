@@ -9,9 +9,9 @@ from ppmq.config.errors import ConfigError
 from ppmq.config.listeners import HttpSettings
 from ppmq.config.settings import Settings
 from ppmq.config.users import Rights, UserSettings
-from ppmq.daemon import network
-from ppmq.daemon.gate import Gate
-from ppmq.daemon.seats import Seats
+from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.net.connection_limits import ConnectionLimits
+from ppmq.daemon.net.listeners import open_listener
 from tests.network_rig import PASSWORD, hashed
 from tests.rig import unused_port
 
@@ -29,14 +29,14 @@ def basic(credentials):
 def visit(script, **config):
     """Run the script against a page that needs Monitor, and shows the user's name."""
     from ppmq.http.guard import Guard
-    from ppmq.http.visit import Visit
+    from ppmq.http.visit import HttpConnection
 
     listener = HttpSettings(f"127.0.0.1:{unused_port()}")
     settings = Settings("", "", http=(listener,), users=(ANN, BOB), **config)
 
-    async def run(gate):
+    async def run(authenticator):
         async def page(request):
-            return web.Response(text=(await Guard(listener, gate).monitor(request)).user)
+            return web.Response(text=(await Guard(listener, authenticator).monitor(request)).user)
 
         async def get(headers):
             async with aiohttp.request("GET", f"http://{listener.listen}/", headers=headers) as response:
@@ -44,13 +44,17 @@ def visit(script, **config):
                 return await response.text() if response.ok else response.status
 
         pages = web.Server(page)
-        async with await network.listen(
-            "Http", listener, gate, Seats(settings.limits), lambda: Visit(pages())
+        async with await open_listener(
+            "Http",
+            listener,
+            authenticator,
+            ConnectionLimits(settings.limits),
+            lambda: HttpConnection(pages()),
         ):
-            await script(get, gate, settings)
+            await script(get, authenticator, settings)
 
-    with closing(Gate(settings)) as gate:
-        asyncio.run(run(gate))
+    with closing(Authenticator(settings)) as authenticator:
+        asyncio.run(run(authenticator))
 
 
 def test_basic_credentials_give_a_users_rights():
@@ -73,12 +77,14 @@ def test_anonymous_serves_for_no_credentials_but_not_for_wrong_ones_or_a_rebound
 
 
 def test_a_gate_takes_new_users_whole_or_not_at_all():
-    async def script(get, gate, settings):
+    async def script(get, authenticator, settings):
         changed = (replace(ANN, password_hash=hashed("new")),)
         with pytest.raises(ConfigError, match="no such user"):
-            gate.prepare(replace(settings, users=(*changed, UserSettings(name="x", unix_user="no such"))))
+            authenticator.prepare(
+                replace(settings, users=(*changed, UserSettings(name="x", unix_user="no such")))
+            )
         assert await get(basic("änn:pä:ss")) == "änn"
-        gate.adopt(gate.prepare(replace(settings, users=changed)))
+        authenticator.apply(authenticator.prepare(replace(settings, users=changed)))
         assert [await get(basic(text)) for text in ("änn:pä:ss", "änn:new")] == [401, "änn"]
 
     visit(script)

@@ -11,9 +11,9 @@ from ppmq.config.listeners import MqttSettings
 from ppmq.config.settings import Settings
 from ppmq.config.users import Rights
 from ppmq.engine.engine import Engine
-from ppmq.mqtt import packets, wire
-from ppmq.mqtt.conversation import Conversation, Stage
-from ppmq.mqtt.properties import Property
+from ppmq.mqtt.codec import packets, wire
+from ppmq.mqtt.codec.properties import Property
+from ppmq.mqtt.state_machine import MqttStateMachine, Stage
 from ppmq.storage.memory import MemoryStore
 from tests.mqtt.device import connect_packet, packed, packet, publish_packet, text
 
@@ -21,7 +21,7 @@ LISTENER = MqttSettings(":1883")
 SETTINGS = Settings("", "mem", mqtt=(LISTENER,), anonymous=Rights(publish=("#",), subscribe=("#",)))
 
 
-class WillingLine:
+class WillingConnection:
     def __getattr__(self, name):
         return lambda *arguments: True
 
@@ -50,18 +50,18 @@ def script(version, client_id="c"):
 
 def converse(engine, pieces):
     """Returns what the client was sent."""
-    conversation, sessions = Conversation(WillingLine(), LISTENER), engine.runtime.sessions
+    machine, sessions = MqttStateMachine(WillingConnection(), LISTENER), engine.runtime.sessions
     for piece in pieces:
-        conversation.splitter.feed(piece)
-        while conversation.has_work():
-            conversation.work(sessions, SETTINGS.limits)
+        machine.framer.feed(piece)
+        while machine.has_work():
+            machine.work(sessions, SETTINGS.limits)
             engine.advance()
             engine.commit()
             engine.dispatch()
-        if conversation.stage is Stage.OVER:
+        if machine.stage is Stage.OVER:
             break
-    conversation.end(sessions)
-    return conversation.sender.take()
+    machine.end(sessions)
+    return machine.encoder.take()
 
 
 def new_engine():
@@ -72,9 +72,9 @@ def new_engine():
 def test_packets_mean_the_same_whole_and_byte_by_byte(version):
     sent = script(version)
     data = b"".join(sent)
-    splitter = wire.Splitter()
-    splitter.feed(data)
-    assert [wire.packet(*each) for each in splitter.take(100, 1000)] == sent
+    framer = wire.PacketFramer()
+    framer.feed(data)
+    assert [wire.packet(*each) for each in framer.take(100, 1000)] == sent
     answers = converse(new_engine(), sent)
     assert b"\xff" * 200 in answers
     assert converse(new_engine(), [bytes([byte]) for byte in data]) == answers
@@ -82,9 +82,9 @@ def test_packets_mean_the_same_whole_and_byte_by_byte(version):
 
 @pytest.mark.parametrize("size", [0, 120, 16_380, 2_097_150])
 def test_what_paho_encodes_is_read_back(size):
-    splitter = wire.Splitter()
-    splitter.feed(publish_packet("a/é", bytes(size), 2, 65535, True, CorrelationData=b"\0", ContentType="é"))
-    [(first_byte, body)] = splitter.take(1, 1 << 22)
+    framer = wire.PacketFramer()
+    framer.feed(publish_packet("a/é", bytes(size), 2, 65535, True, CorrelationData=b"\0", ContentType="é"))
+    [(first_byte, body)] = framer.take(1, 1 << 22)
     found = {Property.CORRELATION_DATA: b"\0", Property.CONTENT_TYPE: "é"}
     expected = packets.Publish("a/é".encode(), bytes(size), 2, True, 65535, found)
     assert packets.publish(first_byte, body, 5) == expected

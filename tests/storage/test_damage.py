@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from ppmq.storage import inspection
 from ppmq.storage.interface import StoreUnusable
-from ppmq.storage.leveldb import LevelStore
+from ppmq.storage.leveldb import file_check
+from ppmq.storage.leveldb.store import LevelStore
 
 PAIRS = [(b"%04d" % number, b"%04d" % number * 1250) for number in range(600)]
 
@@ -130,7 +130,7 @@ def test_removing_last_write_accepts_the_loss_of_a_logs_end(data):
 
 
 def test_a_table_too_old_to_be_checked_at_the_start_is_checked_when_read(data, monkeypatch):
-    monkeypatch.setattr(inspection, "CHECKED_TABLE_BYTES", 0)
+    monkeypatch.setattr(file_check, "CHECKED_TABLE_BYTES", 0)
     flip_first(*data.rglob("*.ldb"))
     with closing(LevelStore(data)) as store:
         with pytest.raises(StoreUnusable, match="is damaged"):

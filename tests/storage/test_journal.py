@@ -7,11 +7,11 @@ from random import Random
 
 import pytest
 
-from ppmq.storage import journal
 from ppmq.storage.interface import StoreUnusable
-from ppmq.storage.journaled import JournaledStore
-from ppmq.storage.leveldb import LevelStore
-from ppmq.storage.stand_in import stand_in
+from ppmq.storage.leveldb import journal
+from ppmq.storage.leveldb.journaled_store import JournaledStore
+from ppmq.storage.leveldb.read_only import open_read_only
+from ppmq.storage.leveldb.store import LevelStore
 
 
 def opened(folder):
@@ -58,7 +58,7 @@ def test_a_small_commit_is_in_the_journal_alone_and_a_reader_sees_it(path, tmp_p
     assert [
         file.name for file in tmp_path.rglob("*") if file.is_file() and b"value of c" in file.read_bytes()
     ] == ["journal"]
-    with stand_in(tmp_path) as reader:
+    with open_read_only(tmp_path) as reader:
         assert [key for key, _ in reader.page(b"", b"\xff")] == [b"a", b"b", b"c"]
 
 

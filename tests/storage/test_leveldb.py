@@ -10,16 +10,17 @@ from contextlib import closing
 import pytest
 
 from ppmq.engine import keys
-from ppmq.storage import folder, leveldb
 from ppmq.storage.interface import StoreFailed, StoreUnusable
-from ppmq.storage.leveldb import LevelStore
+from ppmq.storage.leveldb import folder
+from ppmq.storage.leveldb import store as leveldb
+from ppmq.storage.leveldb.store import LevelStore
 
 MIB = 1 << 20
 
 WRITER = """
 import sys
 from pathlib import Path
-from ppmq.storage.leveldb import LevelStore
+from ppmq.storage.leveldb.store import LevelStore
 
 store = LevelStore(Path(sys.argv[1]))
 number = int(store.get(b"count") or 0)

@@ -64,7 +64,7 @@ def test_a_bad_url_is_explained_and_never_quoted(text, cause):
 
 def test_a_missing_driver_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
-    monkeypatch.delitem(sys.modules, "ppmq.storage.mysql", raising=False)
+    monkeypatch.delitem(sys.modules, "ppmq.storage.remote.mysql", raising=False)
     with pytest.raises(ConfigError, match=r"pip install -e '\.\[mysql\]'"):
         open_store(Settings("unused.sock", "mem", "mariadb://db/x"))
 

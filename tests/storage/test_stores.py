@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ppmq.storage.interface import SnapshotLost
-from ppmq.storage.long_keys import HEAD_BYTES
 from ppmq.storage.paging import END, PAGE_BYTES, PAGE_PAIRS, pages
+from ppmq.storage.remote.long_keys import HEAD_BYTES
 from tests.rig import eventually
 from tests.servers import STORES, new_store
 

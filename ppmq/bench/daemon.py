@@ -1,0 +1,134 @@
+"""A daemon to measure, and clients that do the least that the protocol asks."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from msgspec import Struct, json
+
+from ppmq.bench.workloads import BATCH, WINDOW
+from ppmq.demo.processes import Processes
+from ppmq.protocol.errors import Error
+
+MessageMaker = Callable[[str], dict[str, Any]]  # makes a payload's message
+
+_TIMEOUT_S = 120
+
+
+class _Reply(Struct):
+    ok: bool
+    error: dict[str, str] = {}
+
+
+class _Delivered(Struct, rename="pascal", gc=False):
+    offset: int
+    payload: str
+
+
+class _Delivery(Struct):
+    messages: list[_Delivered]
+
+
+_decode_reply = json.Decoder(_Reply).decode
+_decode_delivery = json.Decoder(_Delivery).decode
+
+
+def plain(payload: str) -> dict[str, Any]:
+    return {"Payload": payload}
+
+
+def keyed(payload: str) -> dict[str, Any]:
+    """For KEYED_TOPIC. No two keys are the same, and the priorities are mixed."""
+    return {"Key": payload[:24], "Payload": payload, "Priority": ord(payload[24]) % 3}
+
+
+KEYED_TOPIC = {"Dedupe": True, "Priorities": 3}
+
+
+class BenchClient:
+    """A connection to topic `t`, for publishing or as subscriber `s`."""
+
+    def __init__(self, path: str, make_message: MessageMaker) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(_TIMEOUT_S)
+        self.sock.connect(path)
+        self._lines = self.sock.makefile("rb", 1 << 18)
+        self._make_message = make_message
+
+    def close(self) -> None:
+        self._lines.close()
+        self.sock.close()
+
+    def read(self) -> bytes:
+        if client := self._lines.readline():
+            return client
+        raise Error("the daemon that was being measured has closed the connection")
+
+    def request(self, payloads: Sequence[str]) -> bytes:
+        return (
+            json.encode({"id": 1, "topic": "t", "messages": list(map(self._make_message, payloads))}) + b"\n"
+        )
+
+    def await_confirm(self, count: int) -> None:
+        if not (reply := _decode_reply(self.read())).ok:
+            raise Error(f"a publish was refused: {reply.error['message']}")
+
+    def take(self, left: int) -> int:
+        offsets = [message.offset for message in _decode_delivery(self.read()).messages]
+        self.sock.sendall(b'{"topic":"t","subscriber":"s","acks":%b}\n' % json.encode(offsets))
+        return len(offsets)
+
+
+class BenchDaemon:
+    def __init__(self, processes: Processes, make_message: MessageMaker) -> None:
+        self._processes = processes
+        self.make_message = make_message
+        self.socket = processes.socket
+        self.start()
+
+    def start(self) -> None:
+        self.pid = self._processes.start("daemon", "ppmq", "serve", "--config", self._processes.config)
+        while not self._listens():
+            self._processes.check()
+            time.sleep(0.002)
+
+    def kill(self) -> None:
+        self._processes.kill("daemon")
+
+    def publisher(self) -> BenchClient:
+        return BenchClient(self.socket, self.make_message)
+
+    def subscriber(self) -> BenchClient:
+        client = self.publisher()
+        client.sock.sendall(b'{"command":"SUBSCRIBE","topic":"t","subscriber":"s"}\n')
+        return client
+
+    def _listens(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(self.socket) == 0
+
+
+@contextmanager
+def running(
+    folder: Path,
+    topic: dict[str, Any] | None = None,
+    make_message: MessageMaker = plain,
+    subscribers: int = 1,
+) -> Iterator[BenchDaemon]:
+    """An empty daemon, with its data under this folder."""
+    names = ["s", *(f"s{number}" for number in range(1, subscribers))]
+    with TemporaryDirectory(prefix="ppmq-bench-", dir=folder) as data, Processes() as processes:
+        processes.configure(
+            {
+                "DataPath": data,
+                "Subscribers": [
+                    {"Name": n, "BatchSize": BATCH, "MaxInFlight": BATCH * WINDOW} for n in names
+                ],
+                "Topics": [{"Name": "t", "Subscribers": names, **(topic or {})}],
+            }
+        )
+        yield BenchDaemon(processes, make_message)

@@ -1,0 +1,133 @@
+"""A Tcp connection until it shows whether it is a client or another node's link, and that link afterwards."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any, Protocol, cast
+
+from ppmq.cluster.handshake import (
+    MAGIC,
+    NONCE_BYTES,
+    Answer,
+    LinkAuthenticator,
+    LinkFailed,
+    Preamble,
+    signed_bytes,
+)
+from ppmq.daemon.logs import log
+from ppmq.daemon.net.connection_limits import ConnectionSlot
+from ppmq.daemon.net.layer import Data, Layer, Receiver
+from ppmq.protocol.limits import KIB
+
+_HANDSHAKE_BYTES = 4 * KIB
+_READ = memoryview(bytearray(_HANDSHAKE_BYTES))
+_HELLO_BYTES = len(MAGIC) + NONCE_BYTES
+
+
+class LinkAcceptor(Protocol):
+    secret: bytes
+
+    def accept_link(self, preamble: Preamble) -> "RelayedConnection | Answer | asyncio.Task[Answer]":
+        """Take the client that a link carries, or else answer, after which the link ends."""
+
+
+class LinkSniffer:
+    def __init__(self, node: LinkAcceptor, client: Callable[[], Receiver], silence_s: float) -> None:
+        """A node speaks at once, so one who is silent for that long is a client."""
+        self._node, self._client = node, client
+        self._timer = asyncio.get_running_loop().call_later(silence_s, self._serve_as_client)
+        self._input = bytearray()
+        self._signer: LinkAuthenticator | None = None
+        self._asked = False
+        self._below: Layer | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._below = cast(Layer, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ
+
+    def data_received(self, data: Data) -> None:
+        assert self._below
+        self._timer.cancel()
+        if not self._input and data[:1] != MAGIC[:1]:
+            self._serve_as_client()
+            self._below.above.data_received(data)
+        elif not (self._asked or self._below.is_closing()):
+            self._input += data
+            try:
+                self._shake_hands(self._below)
+            except LinkFailed as failure:
+                log.warning("refused a link from %s: %s", self._below.get_extra_info("seat").host, failure)
+                self._below.close()
+
+    def eof_received(self) -> bool:
+        assert self._below
+        self._below.close()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+
+    def pause_writing(self) -> None:
+        """It writes once, and then closes or hands over."""
+
+    resume_writing = pause_writing
+
+    def _serve_as_client(self) -> None:
+        if self._below and not self._below.is_closing():
+            self._below.above = self._client()
+            self._below.above.connection_made(self._below)
+
+    def _shake_hands(self, below: Layer) -> None:
+        hello, signed = bytes(self._input[:_HELLO_BYTES]), bytes(self._input[_HELLO_BYTES:])
+        if not MAGIC.startswith(hello[: len(MAGIC)]) or len(signed) > _HANDSHAKE_BYTES:
+            raise LinkFailed("it is no ppmq node, or one of another version")
+        if self._signer is None and len(hello) == _HELLO_BYTES:
+            nonce = secrets.token_bytes(NONCE_BYTES)
+            self._signer = LinkAuthenticator(self._node.secret, hello[len(MAGIC) :] + nonce)
+            below.write(nonce)
+        if self._signer is None or len(signed) < signed_bytes(signed):
+            return
+        signer, self._asked = self._signer, True
+
+        def answer(last: Answer) -> None:
+            below.write(signer.sign(last))
+            below.close()
+
+        outcome = self._node.accept_link(signer.verify(signed, Preamble))
+        if isinstance(outcome, Answer):
+            answer(outcome)
+        elif isinstance(outcome, RelayedConnection):
+            below.write(signer.sign(Answer()))
+            below.above = outcome
+            outcome.connection_made(below)
+        else:
+            outcome.add_done_callback(
+                lambda done: below.close() if done.cancelled() else answer(done.result())
+            )
+
+
+class RelayedConnection(Layer):
+    """Makes a link look like its client's own connection."""
+
+    def __init__(self, above: Receiver, preamble: Preamble, relayed: "dict[RelayedConnection, None]") -> None:
+        super().__init__(above)
+        self.node = preamble.node
+        self._host, self._relayed = preamble.host, relayed
+        self._info = {"node": preamble.node, "credentials": preamble.credentials}
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        slot: ConnectionSlot = transport.get_extra_info("seat")
+        slot.leave()
+        slot.host = self._host
+        slot.wait()
+        self._relayed[self] = None
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        del self._relayed[self]
+        super().connection_lost(exc)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._info[name] if name in self._info else super().get_extra_info(name, default)

@@ -1,0 +1,1 @@
+"""Finds out who a client is, and which rights it has."""

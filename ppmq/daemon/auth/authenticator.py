@@ -1,0 +1,170 @@
+"""Holds the users, their rights and the TLS certificates. All listeners share one Authenticator."""
+
+import hashlib
+import pwd
+import ssl
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from msgspec import Struct
+
+from ppmq.config.errors import ConfigError
+from ppmq.config.listeners import ListenerSettings, TlsSettings
+from ppmq.config.settings import Settings
+from ppmq.config.users import UserSettings, Verifier
+from ppmq.daemon.logs import log
+from ppmq.engine.access import ANONYMOUS, EVERYTHING, Access
+from ppmq.engine.client import Client
+from ppmq.protocol.errors import Code, Refused, quoted
+
+if TYPE_CHECKING:
+    from ppmq.daemon.auth.passwords import Passwords
+
+_Listener = TypeVar("_Listener", bound=ListenerSettings)
+_TLS_FILE_BYTES = 4 << 20
+Address = tuple[str, int]
+
+
+class AuthenticatedConnection(Protocol):
+    """A connection that was admitted."""
+
+    def review_rights(self) -> Client | None:
+        """The users were reloaded. Returns its client if that has other rights now."""
+
+
+class AuthConfig(Struct, frozen=True):
+    """All that a Authenticator takes from the config, and from the files that it names."""
+
+    by_name: dict[str, Access]  # with ANONYMOUS, if strangers are let in
+    by_uid: dict[int, Access]
+    by_unix_user: dict[str, Access]  # as the config spells it
+    verifiers: dict[str, Verifier]
+    listeners: dict[Address, ListenerSettings]
+    contexts: dict[Address, ssl.SSLContext]
+    digests: dict[str, bytes]  # of the TLS files, by path
+
+
+class Authenticator:
+    def __init__(self, settings: Settings) -> None:
+        self._passwords: Passwords | None = None
+        self.authenticated: dict[AuthenticatedConnection, None] = {}
+        self.apply(self.prepare(settings))
+
+    def prepare(self, settings: Settings) -> AuthConfig:
+        """Raises ConfigError, and changes nothing."""
+        by_name = {user.name: Access.of(user.name, user) for user in settings.users}
+        if settings.anonymous:
+            by_name[ANONYMOUS] = Access.of(ANONYMOUS, settings.anonymous)
+        listeners = {entry.host_and_port(): entry for each in settings.listeners().values() for entry in each}
+        secured = {address: entry.tls for address, entry in listeners.items() if entry.tls}
+        digests = {path: digest for tls in secured.values() for path, digest in _digests(tls)}
+        return AuthConfig(
+            by_name,
+            _unix_users(settings.users),
+            {user.unix_user: by_name[user.name] for user in settings.users if user.unix_user},
+            {user.name: Verifier.parse(user.password_hash) for user in settings.users if user.password_hash},
+            listeners,
+            {address: _tls_context(tls) for address, tls in secured.items()},
+            digests,
+        )
+
+    def apply(self, config: AuthConfig) -> None:
+        """Open connections keep their TLS session, and their rights until they review them."""
+        if self._passwords is None and config.listeners:
+            from ppmq.daemon.auth import passwords
+
+            self._passwords = passwords.Passwords()
+        if self._passwords:
+            self._passwords.load(config.verifiers)
+        self._auth_config = config
+        self.anonymous = config.by_name.get(ANONYMOUS)
+
+    def renewals(self, config: AuthConfig) -> list[str]:
+        """A line for each TLS file that has other content there."""
+        old = self._auth_config.digests
+        return [f"Tls: {path} is new" for path, new in config.digests.items() if old.get(path, new) != new]
+
+    def of_uid(self, uid: int, account: str | None = None) -> Access:
+        """The rights of a client of the Unix socket. One on another host comes with its account's name."""
+        if account is None:
+            return self._auth_config.by_uid.get(uid, EVERYTHING)
+        known = self._auth_config.by_unix_user  # a name may have another uid there
+        return known.get(account) or known.get(str(uid), EVERYTHING)
+
+    def rights_now(self, access: Access) -> Access | None:
+        """Of a network client: the same object if they are the same, and None if its user is gone."""
+        now = self._auth_config.by_name.get(access.user)
+        if access.user != ANONYMOUS and access.user not in self._auth_config.verifiers:
+            return None
+        return access if now == access else now
+
+    def current(self, listener: _Listener) -> _Listener:
+        """Its settings as of the last reload."""
+        return cast(_Listener, self._auth_config.listeners.get(listener.host_and_port(), listener))
+
+    def tls_context(self, listener: ListenerSettings) -> ssl.SSLContext | None:
+        return self._auth_config.contexts.get(listener.host_and_port())
+
+    async def log_in(self, user: str, password: str, host: str) -> Access:
+        """Raises Refused: `denied`, or `unavailable` if too many wait. It may be cancelled."""
+        if self._passwords and await self._passwords.check(user, password, host):
+            return self._auth_config.by_name[user]
+        # An unknown name may be a password that was typed in the wrong place.
+        who = f"user {quoted(user)}" if user in self._auth_config.by_name else "an unknown user"
+        log.warning("failed login from %s as %s", host, who)
+        raise Refused(Code.DENIED, "wrong user or password")
+
+    def close(self) -> None:
+        if self._passwords:
+            self._passwords.close()
+
+
+def _unix_users(users: tuple[UserSettings, ...]) -> dict[int, Access]:
+    by_uid: dict[int, Access] = {}
+    for user in users:
+        if (name := user.unix_user) is None:
+            continue
+        entry = f"user {quoted(user.name)} has UnixUser {quoted(name)}"
+        try:
+            uid = int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+        except KeyError:
+            raise ConfigError(f"{entry}, but this host has no such user") from None
+        if uid in by_uid:
+            raise ConfigError(f"{entry}, and user {quoted(by_uid[uid].user)} has the same uid, {uid}")
+        by_uid[uid] = Access.of(user.name, user)
+    return by_uid
+
+
+def _digests(tls: TlsSettings) -> Iterator[tuple[str, bytes]]:
+    for key, path in (("Cert", tls.cert), ("Key", tls.key), ("ClientCa", tls.client_ca)):
+        try:
+            if path:
+                with open(path, "rb") as file:
+                    yield path, hashlib.sha256(file.read(_TLS_FILE_BYTES)).digest()
+        except OSError as error:
+            raise ConfigError(f"Tls.{key}: cannot read {path}: {error.strerror}") from None
+
+
+def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
+    def refuse_encrypted_key() -> str:
+        raise ConfigError(
+            f"Tls: the key in {tls.key or tls.cert} is encrypted; give one without a passphrase"
+        )
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    # Left unread, tickets would make a client's close a reset, which loses its last frames.
+    context.num_tickets = 0
+    try:
+        context.load_cert_chain(tls.cert, tls.key, refuse_encrypted_key)
+    except OSError as error:  # also a file that is being replaced
+        key_place = f"its key in {tls.key}" if tls.key else "its key too, unless Key names another file"
+        cause = f" ({reason})" if (reason := getattr(error, "reason", error.strerror)) else ""
+        raise ConfigError(f"Tls: expected a PEM certificate in {tls.cert}, and {key_place}{cause}") from None
+    if tls.client_ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            context.load_verify_locations(tls.client_ca)
+        except OSError:
+            raise ConfigError(f"Tls.ClientCa: {tls.client_ca} has no PEM certificate") from None
+    return context

@@ -1,0 +1,175 @@
+"""Who a connection's client is: by its uid on the Unix socket, and by AUTH or Anonymous on the network."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable
+
+from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.net.connection_limits import ConnectionLimits, ConnectionSlot
+from ppmq.engine.access import Access
+from ppmq.engine.client import Client
+from ppmq.protocol.errors import Code, Refused
+from ppmq.protocol.framer import BadFrame
+from ppmq.protocol.frames import Frame
+
+_FAILED_LOGINS = 3
+_REMOVED = "the config no longer lets this user in"
+_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+class Login:
+    def __init__(
+        self,
+        client: Client,
+        authenticator: Authenticator,
+        connection_limits: ConnectionLimits,
+        wake: Callable[[], None],
+    ) -> None:
+        self.logged_in = False
+        self._client, self._authenticator, self._connection_limits, self._wake = (
+            client,
+            authenticator,
+            connection_limits,
+            wake,
+        )
+        self._local = self._left = False
+        self._uid = 0
+        self._account: str | None = None  # of a Unix client that another node relays
+        self._checking: asyncio.Task[Access | Refused] | None = None
+        self._failures = 0
+        self._refusal = Refused(Code.DENIED, "log in first, with AUTH")
+
+    def identify(self, transport: asyncio.Transport, fail: Callable[[BadFrame], None]) -> None:
+        """Admit a new client, if it needs no login."""
+        slot: ConnectionSlot | None = transport.get_extra_info("seat")
+        self._fail = fail
+        self._slot = slot or ConnectionSlot(self._connection_limits, "", transport.abort)
+        self._client.node = transport.get_extra_info("node", "")
+        through = f" on {self._client.node}" if self._client.node else ""
+        credentials = (
+            transport.get_extra_info("credentials") if slot else (*peer_credentials(transport), None)
+        )
+        if credentials:
+            self._local, (pid, self._uid, self._account) = True, credentials
+            self._client.peer = f"pid {pid} (uid {self._uid}){through}"
+            if not self._accept(self._authenticator.of_uid(self._uid, self._account)):
+                fail(self._too_many_connections())
+            return
+        self._client.peer = self._slot.host + through
+        self._slot.expire = lambda: fail(self._too_late())
+        if self._authenticator.anonymous and not self._accept(self._authenticator.anonymous):
+            self._refusal = self._too_many_connections()
+
+    def is_checking(self) -> bool:
+        """A password is being checked. The connection is woken after that."""
+        return self._checking is not None and not self._checking.done()
+
+    def begin(self, frame: Frame, frame_bytes: int) -> bool:
+        """Return whether the frame is an AUTH, whose outcome `finish` gives. Raises Refused."""
+        if not frame.command or frame.command.upper() != "AUTH":
+            if not self.logged_in:
+                raise self._refusal.with_traceback(None)
+            return False
+        if frame.messages or frame.acks:
+            raise Refused(Code.INVALID, "AUTH takes a frame of its own, without messages or acks")
+        if frame_bytes > (limit_bytes := self._connection_limits.limits.frame_bytes_before_auth):
+            cause = f"an AUTH may have {limit_bytes} bytes (Limits.FrameBytesBeforeAuth)"
+            raise Refused(Code.TOO_LARGE, cause)
+        if self._local:
+            return True  # the kernel has said who it is, and no password changes that
+        if not frame.user or not frame.password:
+            raise Refused(Code.INVALID, f"{'password' if frame.user else 'user'} is missing")
+        client = self._client
+        if frame.user != client.access.user and (
+            client.subscriptions or client.groups or client.watches or client.notices
+        ):
+            raise Refused(
+                Code.CONFLICT, "a connection that subscribes, watches or has joined cannot change its user"
+            )
+        self._checking = asyncio.create_task(self._check(frame.user, frame.password))
+        self._checking.add_done_callback(lambda _: self._wake())
+        return True
+
+    def finish(self) -> None:
+        """Raises Refused, after which the client is who it was. A BadFrame ends the connection."""
+        checked, self._checking = self._checking, None
+        if checked is None:
+            return
+        if checked.cancelled():
+            raise BadFrame(Code.UNAVAILABLE, "the connection ended before its login was checked", fatal=True)
+        outcome = checked.result()
+        if isinstance(outcome, Refused):
+            self._failures += 1
+            raise BadFrame(outcome.code, outcome.message, fatal=self._failures >= _FAILED_LOGINS)
+        if (access := self._authenticator.rights_now(outcome)) is None:
+            raise _removed()
+        if not self._accept(access):
+            raise self._too_many_connections()
+
+    def review_rights(self) -> Client | None:
+        client, authenticator = self._client, self._authenticator
+        access = (
+            authenticator.of_uid(self._uid, self._account)
+            if self._local
+            else authenticator.rights_now(client.access)
+        )
+        if access == client.access:
+            return None
+        client.access = access or Access(client.access.user)
+        if access is None:
+            self.logged_in, self._refusal = False, Refused(Code.DENIED, _REMOVED)
+            del authenticator.authenticated[self]
+            asyncio.get_running_loop().call_soon(self._fail, _removed())  # after this turn's replies
+        return client
+
+    def leave(self) -> None:
+        """The socket is closed. Frames that have arrived may still be handled."""
+        self._slot.leave()
+        self._authenticator.authenticated.pop(self, None)
+        if self._checking:
+            self._checking.cancel()
+        self._left = True
+
+    async def _check(self, user: str, password: str) -> Access | Refused:
+        try:
+            async with asyncio.timeout(self._connection_limits.limits.frame_time_ns / 1e9):
+                return await self._authenticator.log_in(user, password, self._slot.host)
+        except TimeoutError:
+            return self._too_late()
+        except Refused as refusal:
+            return refusal
+
+    def _accept(self, access: Access) -> bool:
+        if not (self._left or self._slot.take(anonymous=access is self._authenticator.anonymous)):
+            return False
+        self._client.access, self.logged_in = access, True
+        if not self._left:
+            self._authenticator.authenticated[self] = None
+        return True
+
+    def _too_many_connections(self) -> BadFrame:
+        cause = (
+            f"{self._connection_limits.limits.connections} connections are open already (Limits.Connections)"
+        )
+        return BadFrame(Code.TOO_LARGE, cause, fatal=True)
+
+    def _too_late(self) -> BadFrame:
+        limit = f"within {self._connection_limits.limits.frame_time_ns / 1e9:g}s (Limits.FrameTime)"
+        if self._checking:
+            return BadFrame(
+                Code.UNAVAILABLE, f"the login could not be checked {limit}; try again", fatal=True
+            )
+        return BadFrame(Code.DENIED, f"there was no login {limit}", fatal=True)
+
+
+def peer_credentials(transport: asyncio.BaseTransport) -> tuple[int, int]:
+    """The pid and uid of a Unix socket's client."""
+    sock = transport.get_extra_info("socket")
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    pid, uid, _ = _PEER_CREDENTIALS.unpack(packed)
+    return pid, uid
+
+
+def _removed() -> BadFrame:
+    return BadFrame(Code.DENIED, _REMOVED, fatal=True)

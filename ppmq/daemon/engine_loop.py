@@ -1,0 +1,237 @@
+"""Runs the engine on the event loop. All frames that arrive in one turn of the loop share one commit."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Protocol
+
+from ppmq.config.settings import Settings
+from ppmq.daemon.logs import log
+from ppmq.engine.client import Client
+from ppmq.engine.engine import Engine
+from ppmq.engine.replacing import make_ready
+from ppmq.engine.runtime import Host
+from ppmq.storage.interface import Store, StoreFailed, StoreUnusable
+
+_RETRY_WAITING_S = 0.02
+_RELOAD_S = 0.5  # between two tries to load the engine after a failure
+_FIRST_RELOAD_S = 1.0  # for which frames wait for the first try, rather than be refused
+_RECLAIM_S = 1.0
+
+
+class WorkSource(Protocol):
+    """Whatever brings the engine work: a connection, or a subscriber that was dialled."""
+
+    def work(self, engine: Engine | None) -> None:
+        """Hand the engine a bounded amount, and hold the replies. None: it is down after a failure."""
+
+    def poll_socket(self) -> bool:
+        """Take in what has arrived since the loop looked, if that is cheap, and say whether anything has."""
+
+    def after_commit(self) -> None:
+        """What `work` did is durable: send the replies."""
+
+    def recover(self) -> None:
+        """The engine was thrown away, and what `work` did since `after_commit` may or may not be stored."""
+
+    def client(self) -> Client | None:
+        """What the next engine must know of it."""
+
+
+class EngineLoop:
+    """Without a store it refuses all work, until it is given one. Whoever opened a store closes it."""
+
+    def __init__(
+        self, store: Store | None, settings: Settings, host: Host, fail: Callable[[Exception], None]
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.settings = settings
+        self.sources: dict[WorkSource, None] = {}
+        self.engine: Engine | None = None
+        self.unavailable_reason: str | None = "no store is open"  # why there is no engine. It holds no secret
+        self._host, self._fail = host, fail
+        self._store: Store | None = None
+        self._reopener = ThreadPoolExecutor(1, "ppmq-reopen")  # a silent server must not hold up the loop
+        self._reopening: Future[None] | None = None
+        self._reloads = 0  # tries since the last failure of a running engine
+        self._active: dict[WorkSource, None] = {}
+        self._served: dict[WorkSource, None] = {}  # by the last commit, so they may be about to send more
+        self._waiting: dict[WorkSource, None] = {}  # wait for room, in the order of their coming
+        self._soon = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = 0.0
+        self._retry: asyncio.TimerHandle | None = None
+        self._reclaim: asyncio.TimerHandle | None = None
+        self._reload_s = 0.0
+        self._commits_seen = 0
+        if store:
+            self.attach_store(store)
+
+    def attach_store(self, store: Store) -> None:
+        """Load the engine from a store that was just opened. If this raises, it is not taken up."""
+        engine = self._load(store)
+        self._store, self._reload_s = store, 0.0
+        live_bytes = sum(topic.log.state.size_bytes for topic in engine.state.catalog.topics.loaded.values())
+        engine.runtime.changes.freed_bytes += max(0, store.usage().bytes - live_bytes)
+        self.wake()
+
+    def detach_store(self, reason: str) -> None:
+        """Drop the engine and the store, with no last write. The store is not touched after this returns."""
+        self._release_store()
+        self._stop_engine(reason)
+
+    def activate(self, source: WorkSource) -> None:
+        self._active[source] = None
+        if not self._soon:
+            self.wake()
+
+    def wake(self) -> None:
+        if not self._soon:
+            self._soon = True
+            self.loop.call_soon(self._turn)
+
+    def wait_for_room(self, source: WorkSource) -> None:
+        """Have it work again whenever there may be more room."""
+        self._waiting[source] = None
+
+    def stop_waiting(self, source: WorkSource) -> None:
+        self._waiting.pop(source, None)
+
+    def retry_waiting(self) -> None:
+        self._retry = None
+        if self._waiting:
+            self._active = self._waiting | self._active
+            self.wake()
+
+    def is_idle(self) -> bool:
+        return not self._active
+
+    def close(self) -> None:
+        """Store the acks that still wait for a commit. No turn follows."""
+        engine, self.engine, self._soon = self.engine, None, True
+        self._release_store()
+        self._reopener.shutdown()
+        for timer in filter(None, (self._timer, self._retry, self._reclaim)):
+            timer.cancel()
+        if engine:
+            engine.urgent = True
+            engine.commit()
+
+    def _release_store(self) -> None:
+        if self._reopening:
+            wait([self._reopening])
+        self._store = self._reopening = None
+
+    def _load(self, store: Store) -> Engine:
+        make_ready(store)
+        engine = Engine(store, self.settings, time, self._host)
+        engine.commit()
+        for source in self.sources:
+            if client := source.client():
+                engine.connect(client)
+        self.engine, self.unavailable_reason, self._reloads = engine, None, 0
+        self._reclaim_soon()
+        self.retry_waiting()
+        return engine
+
+    def _turn(self) -> None:
+        self._soon = False
+        active, self._active = self._active, {}
+        try:
+            if self.engine is None and self._store:
+                self._reload(self._store)
+            engine = self.engine
+            for source in active:
+                source.work(engine)
+            if engine:
+                self._join_group_commit(active, engine)
+                self._served = active if engine.urgent else {}
+                engine.advance()
+                engine.commit()
+            for source in active:
+                source.after_commit()
+            if engine:
+                engine.dispatch()
+        except Exception as error:
+            self._active |= active
+            self._discard_engine(error)
+            return
+        if engine is None:
+            if self._store:
+                self._sleep(_RELOAD_S)
+            return
+        if self._reclaim is None:
+            self._reclaim_soon()
+        if self._waiting and self._retry is None and engine.has_made_room():
+            self._retry = self.loop.call_later(_RETRY_WAITING_S, self.retry_waiting)
+        if (sleep_ns := engine.sleep_ns()) is not None:
+            self._sleep(sleep_ns / 1e9)
+
+    def _join_group_commit(self, active: dict[WorkSource, None], engine: Engine) -> None:
+        """Let those who answer our last replies share this turn's sync, rather than need one of their own."""
+        for source in self._served:
+            if source not in active and source.poll_socket():
+                active[source] = self._active.pop(source, None)
+                source.work(engine)
+
+    def _sleep(self, sleep_s: float) -> None:
+        if not sleep_s:
+            self.wake()
+            return
+        sleep_s += 0.001  # the loop's clock counts whole milliseconds
+        at_s = self.loop.time() + sleep_s
+        if self._timer is None or at_s < self._timer_s - 0.002:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_s = self.loop.call_later(sleep_s, self._on_timer), at_s
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.wake()
+
+    def _discard_engine(self, error: Exception) -> None:
+        if isinstance(error, StoreUnusable):
+            self.detach_store(str(error))
+            self._fail(error)
+        elif isinstance(error, StoreFailed):
+            log.error("%s; reopening the store", error)
+            self._stop_engine(str(error))
+        else:
+            log.error("internal error; reloading from the store", exc_info=error)
+            self._stop_engine("an internal error, which is in the log")
+
+    def _stop_engine(self, reason: str) -> None:
+        self.engine, self.unavailable_reason = None, reason
+        for source in list(self.sources):
+            source.recover()
+        self.wake()
+
+    def _reload(self, store: Store) -> None:
+        if self._reopening is None and self.loop.time() >= self._reload_s:
+            self._reload_s, self._reloads = self.loop.time() + _RELOAD_S, self._reloads + 1
+            self._reopening = self._reopener.submit(store.reopen)
+            self._reopening.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self.wake))
+            wait([self._reopening], _FIRST_RELOAD_S if self._reloads == 1 else 0)
+        if self._reopening and self._reopening.done():
+            reopening, self._reopening = self._reopening, None
+            reopening.result()
+            self._load(store)
+            log.info("the store is open again")
+
+    def _reclaim_soon(self) -> None:
+        if self._reclaim is None:
+            self._reclaim = self.loop.call_later(_RECLAIM_S, self._reclaim_now)
+
+    def _reclaim_now(self) -> None:
+        self._reclaim = None
+        if self.engine is None:
+            return
+        changes = self.engine.runtime.changes
+        idle, self._commits_seen = changes.commits == self._commits_seen, changes.commits
+        freed_bytes, changes.freed_bytes = changes.freed_bytes, 0
+        try:
+            if changes.store.reclaim(freed_bytes, idle) or not idle:
+                self._reclaim_soon()
+        except (StoreFailed, StoreUnusable) as error:
+            self._discard_engine(error)

@@ -1,0 +1,1 @@
+"""Connections that speak MQTT. The protocol itself is in `ppmq.mqtt`."""

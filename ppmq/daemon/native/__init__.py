@@ -1,0 +1,1 @@
+"""Connections that speak ppmq's own JSON frames."""

@@ -1,0 +1,155 @@
+"""One client's frames on their way through the engine, and their replies. It knows nothing of sockets."""
+
+from collections import Counter
+from time import monotonic
+
+from msgspec import json
+
+from ppmq.daemon.auth.login import Login
+from ppmq.daemon.logs import log
+from ppmq.engine.admission import NoRoom
+from ppmq.engine.client import Client
+from ppmq.engine.commands.request import LongReply, Reply
+from ppmq.engine.engine import Engine
+from ppmq.protocol.brief import AnyFrame, in_full
+from ppmq.protocol.errors import Code, Refused
+from ppmq.protocol.framer import BadFrame
+from ppmq.protocol.frames import FrameId
+
+_encode_into = json.Encoder().encode_into
+_RETRY_PAUSE = 20  # times as long as the last try took
+_REFUSALS_BEFORE_LOGIN = 100  # so few that a socket takes their replies, read or not
+_UNKNOWN_OUTCOME = Refused(Code.UNAVAILABLE, "the store failed; this frame may or may not have been stored")
+_DOWN = NoRoom(Code.UNAVAILABLE, "the store failed, and is not open again yet")
+
+
+class RequestStream:
+    def __init__(self, client: Client, login: Login, refusals: Counter[str]) -> None:
+        self.client = client
+        self._login = login
+        self._auth: AnyFrame | None = None  # whose outcome is awaited
+        self._refused_before_login = 0
+        self._refusals = refusals
+        self.deferred: tuple[AnyFrame, int] | None = None  # one without an id that waits for room; its size
+        self._retry_s = 0.0  # not before then, as each try checks all of its messages again
+        self._running: tuple[FrameId | None, LongReply] | None = None
+        self.held = bytearray()  # replies that wait for the commit
+        self._held_ids: list[FrameId | None] = []
+
+    def is_running(self) -> bool:
+        """A long command or a login is under way, and later frames wait for it."""
+        return self._running is not None or self._auth is not None
+
+    def take(self, engine: Engine | None, frame: AnyFrame, frame_bytes: int) -> bool:
+        """Returns whether the next frame may follow. If not, this one is parked or running.
+
+        Like `resume`, it raises a BadFrame that must end the connection.
+        """
+        if frame.command or not self._login.logged_in:
+            try:
+                if self._login.begin(in_full(frame), frame_bytes):
+                    self._auth = frame
+            except Refused as refusal:
+                self._refuse_login(frame.id, refusal)
+                return True
+            if self._auth:
+                return self.resume(engine)
+        try:
+            if engine is None:
+                raise _DOWN
+            self._held_ids.append(frame.id)  # first, so that a failure in the engine is answered too
+            reply = engine.handle(self.client, frame, frame_bytes)
+        except Refused as refusal:
+            if engine:
+                self._held_ids.pop()
+            if isinstance(refusal, NoRoom) and frame.id is None and not (engine and self.client.consumes):
+                log.warning("a publisher waits: %s", refusal)
+                self.deferred = (frame, frame_bytes)
+                return False
+            self.refuse(frame.id, refusal)
+            return True
+        if isinstance(reply, dict):
+            if frame.id is not None:
+                self._hold({"id": frame.id, "ok": True, **reply})
+            return True
+        self._running = (self._held_ids.pop(), reply)
+        return self.resume(engine)
+
+    def resume(self, engine: Engine | None) -> bool:
+        """Go on with the frame that is parked or running, and return whether the next may follow."""
+        if self._auth:
+            return not self._login.is_checking() and self._finish_login(self._auth.id)
+        if self.deferred:
+            if (start_s := monotonic()) < self._retry_s and not self.client.consumes:
+                return False
+            (frame, frame_bytes), self.deferred = self.deferred, None
+            taken, end_s = self.take(engine, frame, frame_bytes), monotonic()
+            self._retry_s = end_s + _RETRY_PAUSE * (end_s - start_s) if self.deferred else 0
+            return taken
+        if self._running and engine:
+            frame_id, running = self._running
+            if (reply := engine.resume(running)) is None:
+                return False
+            self._running = None
+            self.answer(frame_id, reply)
+        return True
+
+    def answer(self, frame_id: FrameId | None, reply: Reply) -> None:
+        if frame_id is not None:
+            self._held_ids.append(frame_id)
+            self._hold({"id": frame_id, "ok": True, **reply})
+
+    def refuse(self, frame_id: FrameId | None, refusal: Refused, last: bool = False) -> None:
+        """The error that ends a connection is sent even if it has no id."""
+        self._refusals[refusal.code] += 1
+        self._refused_before_login += not self._login.logged_in
+        reply: Reply = {"ok": False, "error": {"code": refusal.code, "message": refusal.message}}
+        if frame_id is not None:
+            self._held_ids.append(frame_id)
+            self._hold({"id": frame_id, **reply})
+        else:
+            log.warning("refused a frame: %s", refusal)
+            if last:
+                self._hold(reply)
+
+    def abandon_login(self) -> FrameId | None:
+        """Return the id of the AUTH that was under way, if any."""
+        auth, self._auth = self._auth, None
+        return auth.id if auth else None
+
+    def has_too_many_refusals(self) -> bool:
+        return not self._login.logged_in and self._refused_before_login >= _REFUSALS_BEFORE_LOGIN
+
+    def replies(self) -> bytes:
+        """Take them, once the commit is done."""
+        held = bytes(self.held)
+        self.held.clear()
+        self._held_ids.clear()
+        return held
+
+    def recover(self) -> None:
+        """Replace the held replies: the outcome of their frames is unknown."""
+        ids = [*self._held_ids, self._running[0]] if self._running else list(self._held_ids)
+        self._running = None
+        self.replies()
+        for frame_id in ids:
+            self.refuse(frame_id, _UNKNOWN_OUTCOME)
+
+    def _finish_login(self, frame_id: FrameId | None) -> bool:
+        self._auth = None
+        try:
+            self._login.finish()
+        except Refused as refusal:
+            self._refuse_login(frame_id, refusal)
+        else:
+            self.answer(frame_id, {})
+        return True
+
+    def _refuse_login(self, frame_id: FrameId | None, refusal: Refused) -> None:
+        if isinstance(refusal, BadFrame) and refusal.fatal:
+            raise BadFrame(refusal.code, refusal.message, frame_id, fatal=True)
+        self.refuse(frame_id, refusal)
+
+    def _hold(self, reply: Reply) -> None:
+        _encode_into(reply, self.held, -1)
+        self.held += b"\n"

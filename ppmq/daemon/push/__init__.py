@@ -1,0 +1,1 @@
+"""Subscribers with a `Socket`, which the daemon dials and pushes messages to."""

@@ -1,0 +1,164 @@
+"""A subscriber with a Socket, on the loop's side of its sender thread."""
+
+import asyncio
+
+from ppmq.daemon.engine_loop import EngineLoop
+from ppmq.daemon.logs import log
+from ppmq.daemon.net.buffer_budget import BufferBudget
+from ppmq.daemon.push.sender_thread import PushConnection, SenderEvent, SenderThread
+from ppmq.engine.client import Client, Subscription
+from ppmq.engine.engine import Engine
+from ppmq.protocol.errors import quoted
+from ppmq.protocol.limits import KIB
+
+_HAND_OFF_BYTES = 256 * KIB
+_GRACE_S = 0.25  # after a broken link, for acks that are already on their way to our own socket
+
+
+class PushSubscriber:
+    def __init__(self, name: str, path: str, engine_loop: EngineLoop, budget: BufferBudget) -> None:
+        self.name = name
+        self.error: str | None = None
+        self._path, self._engine_loop, self._budget = path, engine_loop, budget
+        self._sender = SenderThread(path, self._notify_from_thread)
+        self._dialling = self._stopped = False
+        self._connection: PushConnection | None = None
+        self._client: Client | None = None  # while the engine knows of the link
+        self._handed_bytes = 0
+        self._end: SenderEvent | None = None
+        self._grace: asyncio.TimerHandle | None = None
+        self._progress_bytes: int | None = None
+        engine_loop.sources[self] = None
+
+    def is_connected(self) -> bool:
+        return self._connection is not None and self._end is None
+
+    def demand(self) -> None:
+        if not (self._connection or self._dialling):
+            self._dialling = True
+            self._sender.dial()
+
+    def redial(self) -> None:
+        self._sender.redial()
+        if self._grace:
+            self._end_grace()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._sender.stop()
+        self._budget.forget(self)
+        self._end = SenderEvent(self._connection, moved=True)
+        self._end_grace()
+
+    # The engine's side
+
+    def has_room(self) -> bool:
+        return (
+            self.is_connected() and self._unwritten_bytes() < _HAND_OFF_BYTES and self._budget.may_write(self)
+        )
+
+    keeps_up = has_room
+
+    def is_clear(self) -> bool:
+        return self.is_connected() and not self._unwritten_bytes()
+
+    def send(self, frame: bytes) -> None:
+        assert self._connection
+        self._connection.frames.append(frame)
+        self._handed_bytes += len(frame)
+        self._budget.hold_output(self, self._unwritten_bytes())
+        self._sender.wake()
+
+    # The turn's side
+
+    def client(self) -> None:
+        """After a failure it is dialled anew."""
+
+    def work(self, engine: Engine | None) -> None:
+        if self._end and self._grace is None:
+            if engine and self._client and self._connection:
+                reason = None if self._end.moved else "the subscriber's connection closed"
+                engine.disconnect(self._client, reason, self._connection.begun_frames)
+            self._connection = self._client = self._end = None
+            if self._stopped:
+                self._engine_loop.sources.pop(self, None)
+            elif engine:
+                engine.wake_subscriber(self.name)
+        elif engine and self._client:
+            engine.wake(self._client)
+        elif engine and self._connection and not (self._end or self._connection.dropped):
+            self._client = Client(self, pushed=True)
+            self._client.subscriptions[self.name, None] = Subscription()
+            engine.connect(self._client)
+        elif self._connection:
+            self._drop()
+
+    def poll_socket(self) -> bool:
+        return False
+
+    def after_commit(self) -> None:
+        """It has no replies."""
+
+    def recover(self) -> None:
+        self._client = None
+        self._drop()
+
+    def wake(self) -> None:
+        self._engine_loop.activate(self)
+
+    def evict_if_stuck(self) -> None:
+        if self._connection and self._connection.written_bytes == self._progress_bytes:
+            log.warning(
+                "subscriber %s does not read, while others wait for its share of BufferedBytes",
+                quoted(self.name),
+            )
+            self._drop()
+        self._progress_bytes = self._connection.written_bytes if self._connection else None
+
+    def _drop(self) -> None:
+        if self._connection and not self._stopped:
+            self._connection.dropped = True
+            self._sender.wake()
+
+    def _unwritten_bytes(self) -> int:
+        return (
+            self._handed_bytes - self._connection.written_bytes if self._connection and not self._end else 0
+        )
+
+    def _notify_from_thread(self, event: SenderEvent) -> None:
+        self._engine_loop.loop.call_soon_threadsafe(self._on_event, event)
+
+    def _on_event(self, event: SenderEvent) -> None:
+        if self._stopped:
+            return
+        if event.connection is None:
+            if event.error != self.error:
+                log.warning(
+                    "cannot reach subscriber %s at %s: %s",
+                    quoted(self.name),
+                    quoted(self._path),
+                    event.error,
+                )
+            self.error = event.error
+            return
+        if event.error:
+            self._end = event
+            if (self._client and self._client.held and not event.moved) or self._client is None:
+                self._grace = self._engine_loop.loop.call_later(_GRACE_S, self._end_grace)
+        elif event.connection is not self._connection:
+            if self.error:
+                log.info("subscriber %s is reachable again", quoted(self.name))
+            self._connection, self._handed_bytes, self._dialling, self.error = (
+                event.connection,
+                0,
+                False,
+                None,
+            )
+        self._budget.hold_output(self, self._unwritten_bytes())
+        self.wake()
+
+    def _end_grace(self) -> None:
+        if self._grace:
+            self._grace.cancel()
+        self._grace = None
+        self.wake()

@@ -1,0 +1,1 @@
+"""Turns bytes into MQTT packets and back. It knows nothing of the engine."""

@@ -1,0 +1,105 @@
+"""Between a PUBLISH and a message. User properties are tags; the other properties are tags with a `$`."""
+
+import re
+from binascii import a2b_base64, b2a_base64
+from contextlib import suppress
+
+from msgspec import DecodeError, json
+
+from ppmq.mqtt.codec import properties
+from ppmq.mqtt.codec.packets import Publish
+from ppmq.mqtt.codec.properties import Properties, Property
+from ppmq.mqtt.codec.reasons import FatalProtocolError, PacketRejected, Reason, protocol_error
+from ppmq.mqtt.codec.wire import read_text
+from ppmq.protocol.addresses import is_literal
+from ppmq.protocol.errors import quoted
+from ppmq.protocol.frames import Message
+from ppmq.protocol.limits import Limits
+
+_PLANE_ENDS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
+# Some clients hang up on a name with one of these, and a session would send it to them again for ever.
+UNFIT = re.compile(f"[\x00-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
+_FORMAT, _CONTENT_TYPE, _RESPONSE_TOPIC = "$payload-format", "$content-type", "$response-topic"
+_CORRELATION, _PAIRS = "$correlation-data", "$user-properties"
+_RESERVED = {_FORMAT, _CONTENT_TYPE, _RESPONSE_TOPIC, _CORRELATION, _PAIRS}
+_decode_pairs = json.Decoder(list[tuple[str, str]]).decode
+
+
+def read_name(raw: bytes, limits: Limits) -> str:
+    name = read_text(raw)
+    if not name:
+        raise protocol_error("a topic name is empty")
+    if not is_literal(name):
+        raise FatalProtocolError(Reason.TOPIC_NAME_INVALID, f"topic name {quoted(name)} has a wildcard")
+    if len(raw) > limits.key_bytes:
+        cause = f"a topic name has {len(raw)} bytes; the limit is {limits.key_bytes} (Limits.KeyBytes)"
+        raise PacketRejected(Reason.TOPIC_NAME_INVALID, cause)
+    if not name.isprintable() and UNFIT.search(name):
+        raise PacketRejected(Reason.TOPIC_NAME_INVALID, f"topic name {quoted(name)} has a control character")
+    return name
+
+
+def to_message(publish: Publish, limits: Limits) -> Message:
+    """Without its route key and expiry. Raises FatalProtocolError."""
+    payload = publish.payload
+    if len(payload) > limits.payload_bytes:
+        cause = (
+            f"a payload has {len(payload)} bytes; the limit is {limits.payload_bytes} (Limits.PayloadBytes)"
+        )
+        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause)
+    try:
+        message = Message(None, payload.decode())
+    except UnicodeDecodeError:
+        if publish.properties.get(Property.PAYLOAD_FORMAT):
+            raise PacketRejected(
+                Reason.PAYLOAD_FORMAT_INVALID, "a payload is said to be UTF-8, and is not"
+            ) from None
+        message = Message(None, _base64(payload), encoding="base64")
+    message.retain = publish.retain
+    if publish.properties:
+        message.tags = _to_tags(publish.properties, limits) or None
+    return message
+
+
+def from_tags(tags: dict[str, str]) -> bytes:
+    """As properties, without their length. A `$` tag that does not fit its property stays a user property."""
+    rest, items = dict(tags), list[tuple[int, object]]()
+    if rest.get(_FORMAT) in ("0", "1"):
+        items.append((Property.PAYLOAD_FORMAT, int(rest.pop(_FORMAT))))
+    items.append((Property.CONTENT_TYPE, rest.pop(_CONTENT_TYPE, None)))
+    if rest.get(_RESPONSE_TOPIC) and is_literal(rest[_RESPONSE_TOPIC]):
+        items.append((Property.RESPONSE_TOPIC, rest.pop(_RESPONSE_TOPIC)))
+    if _CORRELATION in rest:
+        with suppress(ValueError):
+            items.append((Property.CORRELATION_DATA, a2b_base64(rest[_CORRELATION], strict_mode=True)))
+            del rest[_CORRELATION]
+    pairs = list(rest.items())
+    if _PAIRS in rest:
+        with suppress(DecodeError):
+            pairs = _decode_pairs(rest[_PAIRS])
+    return properties.encode(items + [(Property.USER_PROPERTY, pair) for pair in pairs])
+
+
+def _to_tags(found: Properties, limits: Limits) -> dict[str, str]:
+    pairs: list[tuple[str, str]] = found.get(Property.USER_PROPERTY, [])
+    tags = {name: value for name, value in pairs if name not in _RESERVED}
+    if len(tags) < len(pairs):  # a name is repeated, or is one of ours
+        tags[_PAIRS] = json.encode(pairs).decode()
+    if Property.PAYLOAD_FORMAT in found:
+        tags[_FORMAT] = str(found[Property.PAYLOAD_FORMAT])
+    if Property.CONTENT_TYPE in found:
+        tags[_CONTENT_TYPE] = found[Property.CONTENT_TYPE]
+    if (response_topic := found.get(Property.RESPONSE_TOPIC)) is not None:
+        if not response_topic or not is_literal(response_topic):
+            raise protocol_error(f"response topic {quoted(response_topic)} is not a topic name")
+        tags[_RESPONSE_TOPIC] = response_topic
+    if Property.CORRELATION_DATA in found:
+        tags[_CORRELATION] = _base64(found[Property.CORRELATION_DATA])
+    if (size_bytes := len("".join([*tags, *tags.values()]).encode())) > limits.key_bytes:
+        cause = f"the properties take {size_bytes} bytes as tags; Limits.KeyBytes is {limits.key_bytes}"
+        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause)
+    return tags
+
+
+def _base64(data: bytes) -> str:
+    return b2a_base64(data, newline=False).decode()

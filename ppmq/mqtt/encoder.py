@@ -1,0 +1,168 @@
+"""The packets that go to one client. They wait here until the turn's commit is done."""
+
+from binascii import a2b_base64
+from collections.abc import Callable, Iterable, Sequence
+from struct import Struct as Packing
+
+from ppmq.engine.sessions.session import Copy, Session, Subscription
+from ppmq.mqtt.codec import properties, wire
+from ppmq.mqtt.codec.messages import UNFIT, from_tags
+from ppmq.mqtt.codec.packets import V3, V5
+from ppmq.mqtt.codec.properties import Property
+from ppmq.mqtt.codec.reasons import Reason
+from ppmq.mqtt.interface import ClientConnection
+from ppmq.protocol.limits import KIB, SECOND_NS
+
+ALIASES = 64  # in each direction
+_ALIASED_NAME_BYTES = 512
+_TURN_BYTES = 256 * KIB
+_SHORT_ACK = Packing(">BBH").pack
+_LENGTHS = [wire.varint(length) for length in range(1024)]
+
+
+class PacketEncoder:
+    """A session's Outlet."""
+
+    __slots__ = (
+        "_aliases",
+        "_connection",
+        "_displace",
+        "_packets",
+        "_size_bytes",
+        "alias_maximum",
+        "explains",
+        "limit_bytes",
+        "now_ns",
+        "session",
+        "version",
+        "window",
+    )
+
+    def __init__(
+        self, connection: ClientConnection, now_ns: Callable[[], int], displace: Callable[[], None]
+    ) -> None:
+        self._connection, self.now_ns, self._displace = connection, now_ns, displace
+        self._packets: list[bytes] = []
+        self._size_bytes = 0
+        self._aliases: dict[str, int] = {}
+        self.session: Session | None = None
+        # As the client's CONNECT says
+        self.version = V3
+        self.window = self.alias_maximum = 0
+        self.limit_bytes = wire.LARGEST_PACKET_BYTES
+        self.explains = True
+
+    def take(self) -> bytes:
+        data, self._packets, self._size_bytes = b"".join(self._packets), [], 0
+        return data
+
+    def send(self, first_byte: int, body: bytes) -> None:
+        if len(packet := wire.packet(first_byte, body)) <= self.limit_bytes:
+            self._packets.append(packet)
+
+    def send_explained(self, first_byte: int, head: bytes, cause: str | None, tail: bytes = b"") -> None:
+        """A packet of MQTT 5, with a reason string if the client wants one and has room for it."""
+        if cause and (self.explains or first_byte in (wire.CONNACK, wire.DISCONNECT)):
+            body = head + properties.framed(properties.encode([(Property.REASON_STRING, cause)])) + tail
+            if len(wire.packet(first_byte, body)) <= self.limit_bytes:
+                self.send(first_byte, body)
+                return
+        self.send(first_byte, head + b"\0" + tail)
+
+    def acknowledge(self, first_byte: int, packet_ids: Iterable[int]) -> None:
+        self._packets += [_SHORT_ACK(first_byte, 2, packet_id) for packet_id in packet_ids]
+
+    def answer(self, first_byte: int, packet_id: int, reason: Reason, cause: str | None = None) -> None:
+        """3.1.1 cannot be told the reason."""
+        if reason and self.version == V5:
+            self.send_explained(first_byte, packet_id.to_bytes(2) + bytes([reason]), cause)
+        else:
+            self.acknowledge(first_byte, [packet_id])
+
+    # What the engine asks of an Outlet
+
+    def has_room(self) -> bool:
+        if self._size_bytes >= _TURN_BYTES:
+            self._connection.wake()
+            return False
+        return self._connection.has_room()
+
+    def deliver(self, copies: Sequence[Copy], qos: int, packet_ids: Sequence[int], again: bool) -> list[int]:
+        packets, large, size_bytes = self._packets, [], 0
+        usual, is_v5 = wire.PUBLISH | again << 3 | qos << 1, self.version == V5
+        name, via, has_options, no_properties = None, None, False, b"\0" if is_v5 else b""
+        for index, copy in enumerate(copies):
+            try:
+                if copy.name != name or copy.via != via:
+                    topic = wire.text(
+                        copy.name if copy.name.isprintable() else UNFIT.sub("\ufffd", copy.name)
+                    )
+                    name, via = copy.name, copy.via
+                    identifiers, keeps_retain = self._options(copy)
+                    has_options = bool(identifiers or self.alias_maximum)
+                head, encoded, alias = topic, no_properties, 0
+                if is_v5 and (has_options or copy.tags or copy.expires_ns):
+                    alias = self._alias(copy.name)
+                    head = b"\0\0" if copy.name in self._aliases else topic
+                    encoded = self._properties(copy, alias, identifiers)
+            except OverflowError:
+                large.append(index)
+                continue
+            payload = a2b_base64(copy.payload) if copy.encoding else copy.payload.encode()
+            packet_id = packet_ids[index].to_bytes(2) if qos else b""
+            length = len(head) + len(packet_id) + len(encoded) + len(payload)
+            packet = b"%c%b%b%b%b%b" % (
+                usual | (copy.retain and keeps_retain),
+                _LENGTHS[length] if length < 1024 else wire.varint(length),
+                head,
+                packet_id,
+                encoded,
+                payload,
+            )
+            if len(packet) > self.limit_bytes:
+                large.append(index)
+                continue
+            if alias:
+                self._aliases[copy.name] = alias
+            packets.append(packet)
+            size_bytes += length
+        self._size_bytes += size_bytes
+        return large
+
+    def release(self, packet_id: int) -> None:
+        self.acknowledge(wire.PUBREL, [packet_id])
+
+    def flush(self) -> None:
+        self._connection.flush()
+
+    def displace(self) -> None:
+        self._displace()
+
+    def _options(self, copy: Copy) -> tuple[list[int], bool]:
+        """The identifiers of the subscriptions that it came by, and whether it keeps its retain flag."""
+        assert self.session
+        if not (copy.via or self.session.marked):
+            return [], False
+        matching: list[Subscription] = []
+        if copy.via:
+            matching += filter(None, [self.session.subscriptions.get(copy.via)])
+        else:
+            matching += self.session.marked_for(copy.name)
+        identifiers = [each.identifier for each in matching if each.identifier]
+        return identifiers, copy.greets() or any(each.retain_as_published for each in matching)
+
+    def _alias(self, name: str) -> int:
+        """The first names keep theirs for as long as the connection lasts. 0 is none."""
+        aliases = self._aliases
+        if name not in aliases and len(aliases) < self.alias_maximum and len(name) <= _ALIASED_NAME_BYTES:
+            return len(aliases) + 1
+        return aliases.get(name, 0)
+
+    def _properties(self, copy: Copy, alias: int, identifiers: list[int]) -> bytes:
+        items: list[tuple[int, object]] = [(Property.SUBSCRIPTION_IDENTIFIER, each) for each in identifiers]
+        if alias:
+            items.append((Property.TOPIC_ALIAS, alias))
+        if copy.expires_ns:
+            left_s = -((self.now_ns() - copy.expires_ns) // SECOND_NS)
+            items.append((Property.MESSAGE_EXPIRY, min(max(left_s, 1), 0xFFFF_FFFF)))
+        return properties.framed(properties.encode(items) + (from_tags(copy.tags) if copy.tags else b""))

@@ -1,0 +1,179 @@
+"""The store's folder: who may use it, how it is made, and what it must hold."""
+
+import fcntl
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from struct import Struct
+
+import plyvel
+
+from ppmq.protocol.errors import quoted
+from ppmq.storage.interface import StoreUnusable
+from ppmq.storage.leveldb import journal
+from ppmq.storage.leveldb.file_check import Damage, Leftovers, file_numbers, inspect, log_name, sync
+
+FORMAT_VERSION = 1  # raise it with the engine's, so that an older program refuses the store unopened
+
+_POSITION = Struct(">QQ")  # a log's number and length
+
+log = logging.getLogger("ppmq")
+
+
+class Folder:
+    """Holds DataPath's lock until it is closed. A store that is refused is not written to."""
+
+    def __init__(self, data_path: Path, read_only: bool = False) -> None:
+        self.path = data_path / "ppmq-store"
+        self.leveldb = self.path / "leveldb"
+        self.log_bytes = 0
+        self._log_number = 0
+        self._log_path = ""
+        self._position_fd: int | None = None
+        if not read_only:
+            _make_lasting(data_path, 0o700)
+        elif not os.path.lexists(self.path):
+            raise StoreUnusable(f"there is no store in {data_path}")
+        self.fd = os.open(data_path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self._lock()
+            if not read_only:
+                _warn_of_foreign_files(data_path)
+            if not os.path.lexists(self.path):
+                self._create()
+        except BaseException:
+            self.close()
+            raise
+
+    def damaged(self, cause: object) -> StoreUnusable:
+        return StoreUnusable(
+            f"the store in {self.path} is damaged: {cause}. It was left as it is. "
+            "Restore it from a backup, or move it away to start empty"
+        )
+
+    def inspect(self, thorough: bool = False) -> Leftovers:
+        """Refuse a store that is damaged or too new."""
+        try:
+            self._check_format()
+            journal.check(self.path)
+            position = bytes(_POSITION.size)
+            with suppress(FileNotFoundError):
+                position = (self.path / "last-write").read_bytes() or position
+            if len(position) != _POSITION.size:
+                raise Damage("last-write is corrupt")
+            last_log, last_log_bytes = _POSITION.unpack(position)
+            return inspect(self.leveldb, last_log, last_log_bytes, thorough)
+        except Damage as damage:
+            raise self.damaged(damage) from None
+
+    def check(self) -> None:
+        """Inspect the store, and clear its leftovers."""
+        leftovers = self.inspect()
+        for path, whole_bytes in leftovers.torn.items():
+            os.truncate(path, whole_bytes)
+        for manifest in self.leveldb.glob("MANIFEST-*"):  # after a kill, its word may not be on disk yet
+            sync(manifest)
+        for path in leftovers.unused:  # LevelDB deletes them only once it has found room to open
+            path.unlink()
+
+    def note_opened(self) -> None:
+        (self.leveldb / "LOG.old").unlink(missing_ok=True)
+        if self._position_fd is None:
+            self._position_fd = os.open(self.path / "last-write", os.O_WRONLY | os.O_CREAT, 0o600)
+        self._log_path = ""
+        self.note_written()
+
+    def note_written(self) -> bool:
+        """Record where the synced writes end, and return whether LevelDB has begun a new log.
+
+        The record needs no sync: one that is out of date only asks less of the next check.
+        """
+        assert self._position_fd is not None
+        length = _length(self._log_path)
+        switched = length <= self.log_bytes
+        if switched:
+            sync(self.leveldb)  # LevelDB syncs a new log, but not its name
+            self._log_number = file_numbers(self.leveldb, ".log")[-1]
+            self._log_path = f"{self.leveldb}/{log_name(self._log_number)}"
+            length = _length(self._log_path)
+        self.log_bytes = length
+        os.pwrite(self._position_fd, _POSITION.pack(self._log_number, length), 0)
+        return switched
+
+    def measure(self) -> tuple[int, int]:
+        """The bytes in logs, and those in LevelDB's accounts of itself, which grow until it is reopened."""
+        names = [name for name in os.listdir(self.leveldb) if not name.endswith(".ldb")]
+        lengths = {name: _length(f"{self.leveldb}/{name}") for name in names}
+        logs_bytes = sum(length for name, length in lengths.items() if name.endswith(".log"))
+        return logs_bytes, sum(lengths.values()) - logs_bytes
+
+    def close(self) -> None:
+        if self._position_fd is not None:
+            os.close(self._position_fd)
+        os.close(self.fd)
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreUnusable(
+                f"{self.path.parent} is in use by another ppmq daemon. Stop it, or choose another DataPath"
+            ) from None
+
+    def _create(self) -> None:
+        """The store gets its name only once it is whole, so whatever it lacks later has been lost."""
+        draft = self.path.with_suffix(".new")
+        if draft.exists():
+            shutil.rmtree(draft)
+        draft.mkdir(0o700)
+        (draft / "format").write_text(f"{FORMAT_VERSION}\n")
+        plyvel.DB(os.fsencode(draft / "leveldb"), create_if_missing=True).close()
+        for path in [*draft.rglob("*"), draft]:
+            sync(path)
+        draft.rename(self.path)
+        os.fsync(self.fd)
+
+    def _check_format(self) -> None:
+        try:
+            version = int((self.path / "format").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damage("its file `format` is missing") from None
+        except ValueError:
+            raise Damage("its file `format` is corrupt") from None
+        if version > FORMAT_VERSION:
+            raise StoreUnusable(
+                f"the store in {self.path} has format {version}, and this ppmq reads up to {FORMAT_VERSION}. "
+                "It was left as it is. Run a newer ppmq"
+            )
+
+
+def _length(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:  # LevelDB deletes files in the background
+        return 0
+
+
+def _make_lasting(folder: Path, mode: int) -> None:
+    if not folder.is_dir():
+        _make_lasting(folder.parent, 0o755)
+        folder.mkdir(mode, exist_ok=True)
+        sync(folder.parent)
+
+
+def _warn_of_foreign_files(data_path: Path) -> None:
+    names = sorted(
+        path.name
+        for path in data_path.iterdir()
+        if not path.name.startswith(("ppmq-", ".", "lost+found")) and path.suffix not in (".sock", ".lock")
+    )
+    if names:
+        shown = ", ".join(map(quoted, names[:5])) + (", ..." if names[5:] else "")
+        log.warning(
+            "%s holds files that are not ours (%s). They are left untouched and are not read: "
+            "if they are ppMQ's, the messages in them will not be delivered",
+            data_path,
+            shown,
+        )

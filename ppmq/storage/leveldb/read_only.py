@@ -1,0 +1,36 @@
+"""Reads a LevelDB store without changing a byte of it, although opening LevelDB rewrites its files."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ppmq.storage.interface import Reader, StoreUnusable
+from ppmq.storage.leveldb import journal
+from ppmq.storage.leveldb.folder import Folder
+from ppmq.storage.leveldb.journaled_store import JournaledStore
+from ppmq.storage.leveldb.store import LevelStore
+
+
+@contextmanager
+def open_read_only(data_path: Path) -> Iterator[Reader]:
+    """Checks every file, then opens a folder of links to the tables, which LevelDB never writes to again."""
+    with ExitStack() as held:
+        try:
+            folder = held.enter_context(closing(Folder(data_path, read_only=True)))
+            unused = set(folder.inspect(thorough=True).unused)
+            temporary = Path(held.enter_context(TemporaryDirectory(prefix="ppmq-")))
+            copy = temporary / folder.leveldb.relative_to(data_path)
+            copy.mkdir(parents=True)
+            for path in (folder.path / "format", *folder.path.glob(journal.NAME)):
+                shutil.copyfile(path, copy.parent / path.name)
+            for path in set(folder.leveldb.iterdir()) - unused:
+                if path.suffix == ".ldb":
+                    (copy / path.name).symlink_to(path.absolute())
+                elif path.suffix == ".log" or path.name.startswith(("CURRENT", "MANIFEST")):
+                    shutil.copyfile(path, copy / path.name)
+        except OSError as fault:
+            raise StoreUnusable(f"cannot read the store in {data_path}: {fault}") from fault
+        level = LevelStore(temporary, max_bytes=0)  # full, so it lays no ballast
+        yield held.enter_context(closing(JournaledStore(level)))

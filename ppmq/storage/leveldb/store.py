@@ -1,0 +1,279 @@
+"""LevelDB, in DataPath/ppmq-store."""
+
+import errno
+import os
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import plyvel
+
+from ppmq.protocol.errors import Error
+from ppmq.storage.interface import Chore, Pair, Snapshot, SnapshotLost, StoreFailed, StoreUnusable, Usage
+from ppmq.storage.leveldb.compaction import FIRST_KEY, LAST_KEY, Compaction
+from ppmq.storage.leveldb.disk_space import MIB, DiskSpace
+from ppmq.storage.leveldb.folder import Folder
+from ppmq.storage.paging import END, first_page
+
+_OPTIONS = {
+    "paranoid_checks": True,
+    "bloom_filter_bits": 10,
+    "max_open_files": 74,  # the least that LevelDB takes; mapped tables count as resident memory
+    "write_buffer_size": 2 * MIB,
+    "lru_cache_size": MIB,
+    "compression": None,  # so that a byte of a message is a byte of MaxDiskBytes
+}
+_FAULTS = (plyvel.Error, OSError)
+_ENTRY_BYTES = 32  # about what LevelDB adds to a key and its tombstone
+_METADATA_BYTES = 64 << 10  # of LevelDB's manifest and LOG, beyond which it is reopened to shorten them
+_BUSY_PAUSE_S = 30  # between compactions, while there is no idle moment
+_RETRY_S = 2  # after a compaction that failed
+_SMALL_STORE_BYTES = 32 * MIB  # cheap to rewrite, and no more than LevelDB's own slack
+
+
+class LevelStore:
+    def __init__(
+        self, data_path: Path, max_bytes: int | None = None, min_free_bytes: int | None = None
+    ) -> None:
+        self._compaction: Compaction | None = None
+        self._freed_bytes = 0  # since the last compaction began
+        self._written_bytes = 0  # likewise
+        self._last_pass_s = monotonic()
+        self._retry_s = 0.0
+        self._tables_bytes = 0
+        self._metadata_bytes = 0
+        self._snapshots: list[_Snapshot] = []
+        self._pinned = False  # a snapshot may have kept tables that LevelDB would have deleted
+        try:
+            with ExitStack() as opened:
+                self._folder = Folder(data_path)
+                opened.callback(self._folder.close)
+                self.path = self._folder.path
+                self._folder.check()
+                self._space = DiskSpace(self._folder, max_bytes, min_free_bytes)
+                opened.callback(self._space.close)
+                self._open()
+                opened.callback(self._close_db)
+                self._space.full()  # lays the ballast
+                self._opened = opened.pop_all()
+        except _FAULTS as fault:
+            raise StoreUnusable(f"cannot open the store in {data_path}: {_cause(fault)}") from fault
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            value: bytes | None = self._db.get(key, verify_checksums=True)
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+        return value
+
+    def scan(self, start: bytes, stop: bytes, limit: int, but: Container[bytes] = ()) -> list[Pair]:
+        pairs: list[Pair] = []
+        cursor = self._db.raw_iterator(verify_checksums=True)  # the plain one ends silently at damage
+        try:
+            cursor.seek(start)
+            while limit and cursor.valid() and (key := cursor.key()) < stop:
+                if key not in but:
+                    pairs.append((key, cursor.value()))
+                    limit -= 1
+                if limit:  # a needless step could walk many tombstones
+                    cursor.next()
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+        finally:
+            cursor.close()
+        return pairs
+
+    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+        try:
+            with closing(self._db.raw_iterator(verify_checksums=True)) as cursor:
+                return first_page(_pairs(cursor, start, stop))
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+
+    def prefetch(self, keys: Iterable[bytes]) -> None:
+        pass
+
+    def snapshot(self) -> Snapshot:
+        return _Snapshot(self._db, self._snapshots)
+
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+        try:
+            try:
+                self._write(batch)
+            except plyvel.IOError as fault:
+                if not _out_of_space(fault):
+                    raise
+                self.reopen()  # with the ballast's room. A batch that did land does no harm a second time
+                self._write(batch)
+        except _FAULTS as fault:
+            self._close_db()  # after a failed append, LevelDB would go on confirming writes and lose them
+            raise self._error(fault) from fault
+
+    def shortage(self, wanted_bytes: int) -> str | None:
+        try:
+            self._is_compacting()  # one that has just ended has made room
+            return self._space.shortage(wanted_bytes)
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+
+    def usage(self) -> Usage:
+        space = self._space
+        try:
+            self._measure()
+            return Usage(space.store_bytes, space.max_bytes, space.free_bytes(), space.full())
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+
+    def set_limits(self, max_bytes: int | None, min_free_bytes: int | None) -> None:
+        self._space.set_limits(max_bytes, min_free_bytes)
+
+    def reclaim(self, freed_bytes: int, idle: bool) -> bool:
+        self._freed_bytes += max(0, freed_bytes)
+        try:
+            if self._is_compacting() or monotonic() < self._retry_s:
+                return True
+            if self._snapshots:  # they pin the tables, so a pass would only add to them
+                self._pinned = True
+                return True
+            if self._pinned and (idle or self._space.full()):
+                self.reopen()
+            self._measure()
+            pending = self._compact_if_worthwhile(idle)
+            self._space.full()  # lays the ballast again
+            return pending or self._pinned
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+
+    def reopen(self) -> None:
+        self._close_db()
+        try:
+            self._folder.check()
+            self._space.free_for_compaction()
+            self._open()
+        except _FAULTS as fault:
+            raise self._error(fault) from fault
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _write(self, batch: Mapping[bytes, bytes | None]) -> None:
+        with self._db.write_batch(transaction=True, sync=True) as pending:
+            put, delete, freed_bytes = pending.put, pending.delete, 0
+            for key, value in batch.items():
+                if value is None:
+                    delete(key)
+                    freed_bytes += 2 * len(key) + _ENTRY_BYTES
+                else:
+                    put(key, value)
+            self._freed_bytes += freed_bytes
+            size = pending.approximate_size()
+            self._space.free_for_write(size + self._folder.log_bytes + MIB // 4)  # the log may become a table
+        self._written_bytes += size
+        self._space.store_bytes += size
+        if self._folder.note_written():
+            self._measure()
+
+    def _open(self) -> None:
+        self._db = plyvel.DB(os.fsencode(self._folder.leveldb), **_OPTIONS)
+        try:
+            self._folder.note_opened()
+            self._measure()
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _close_db(self) -> None:
+        while self._snapshots:
+            self._snapshots[0].close()
+        self._pinned = False
+        if self._compaction:
+            self._compaction.stop()
+            self._freed_bytes += self._compaction.garbage_bytes
+            self._retry_s = monotonic() + _RETRY_S
+            self._compaction = None
+        self._db.close()
+
+    def _measure(self) -> None:
+        """Leaves out the tables that a compaction is still writing, so that the limit does not flap."""
+        logs_bytes, self._metadata_bytes = self._folder.measure()
+        self._tables_bytes = self._db.approximate_size(FIRST_KEY, LAST_KEY)
+        self._space.store_bytes = self._tables_bytes + logs_bytes + self._metadata_bytes
+
+    def _is_compacting(self) -> bool:
+        if self._compaction and not self._compaction.is_alive():
+            self.write({})  # only a write shows whether the pass failed; the reopening then counts it undone
+            self._compaction = None
+            self._measure()
+        return self._compaction is not None
+
+    def _compact_if_worthwhile(self, idle: bool) -> bool:
+        """A pass must free a fixed share of the store, so the rewriting stays in proportion to the gain."""
+        space = self._space
+        size, full = space.store_bytes, space.full()
+        least_bytes = min(MIB // 4, (space.max_bytes or 4 * MIB) // 16)
+        spare_bytes = min(least_bytes, _METADATA_BYTES) + size // 100
+        if self._metadata_bytes > spare_bytes and (idle or full or self._metadata_bytes > MIB):
+            self.reopen()
+        garbage_bytes = self._freed_bytes
+        if size <= _SMALL_STORE_BYTES:  # here overwritten keys matter too, which nobody reports
+            garbage_bytes = max(garbage_bytes, self._written_bytes // 2)
+        if garbage_bytes < max(least_bytes, size // (16 if full else 4)):
+            return False
+        crowded = space.max_bytes is not None and size > space.max_bytes // 2
+        if not (idle or full or crowded or monotonic() > self._last_pass_s + _BUSY_PAUSE_S):
+            return True
+        if not self._tables_bytes:
+            # A first table would sink, garbage and all, to where no pass rewrites it. Opening puts it on top.
+            self.reopen()
+        space.free_for_compaction()
+        self._last_pass_s = monotonic()
+        self._freed_bytes = self._written_bytes = 0
+        self._compaction = Compaction(self._db, garbage_bytes)
+        self._compaction.start()
+        return True
+
+    def _error(self, fault: Exception) -> Error:
+        if isinstance(fault, plyvel.CorruptionError):
+            return self._folder.damaged(_cause(fault))
+        return StoreFailed(f"the store in {self._folder.path} failed: {_cause(fault)}")
+
+
+class _Snapshot:
+    """An iterator is a consistent view too. Under a real snapshot, garbage would sink and stay for good."""
+
+    def __init__(self, db: plyvel.DB, snapshots: list["_Snapshot"]) -> None:
+        self._cursor = db.raw_iterator(verify_checksums=True, fill_cache=False)
+        self._pairs = _pairs(self._cursor, b"", END)
+        self._snapshots = snapshots
+        snapshots.append(self)
+
+    def read(self) -> list[Pair] | None:
+        if self not in self._snapshots:
+            raise SnapshotLost("the store was reopened")
+        try:
+            return first_page(self._pairs) or None
+        except _FAULTS as fault:
+            self.close()
+            raise SnapshotLost(f"the store cannot be read: {_cause(fault)}; run `ppmq verify`") from fault
+
+    def close(self) -> None:
+        if self in self._snapshots:
+            self._snapshots.remove(self)
+            self._cursor.close()
+
+
+def _pairs(cursor: Any, start: bytes, stop: bytes) -> Iterator[Pair]:
+    cursor.seek(start)
+    while cursor.valid() and (key := cursor.key()) < stop:
+        yield key, cursor.value()
+        cursor.next()
+
+
+def _cause(fault: Exception) -> str:
+    return os.fsdecode(fault.args[0]) if isinstance(fault, plyvel.Error) else str(fault)
+
+
+def _out_of_space(fault: Exception) -> bool:
+    return _cause(fault).endswith((os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)))

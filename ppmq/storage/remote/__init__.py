@@ -1,0 +1,1 @@
+"""Stores in a database server: PostgreSQL, MySQL or Redis."""
