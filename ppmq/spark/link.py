@@ -1,27 +1,22 @@
 """Spark's way to the daemon. It can be pickled, dials on first use, and waits out a restart."""
 
-import socket
 import ssl
 import time
-from collections import deque
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from io import BufferedRWPair
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import msgspec
 
 from ppmq.client.endpoint import Endpoint, has_tls
-from ppmq.client.sync.client import Client
-from ppmq.protocol.errors import Code, Error, Refused
+from ppmq.client.events import Position
+from ppmq.client.sync.client import Client, read_raw
+from ppmq.protocol.errors import Code, Refused
 from ppmq.spark.columns import Stored
 
 PATIENCE_S = 60.0
 _SHORT_PATIENCE_S = 3.0
-_LISTED_PATIENCE_S = 10.0  # for a page, where there are other addresses to try
 _ROOM_PAUSE_S = 0.25
-_BUFFER_BYTES = 256 << 10
 
 
 class Extent(msgspec.Struct):
@@ -56,7 +51,7 @@ class _EndpointWithCa(Endpoint):
 
 
 class Link:
-    """Leaving a `with` block closes its connections. It may be used again after that."""
+    """Leaving a `with` block closes its connection. It may be used again after that."""
 
     def __init__(self, endpoint: Endpoint, patience_s: float = PATIENCE_S) -> None:
         is_bare = not isinstance(endpoint, _EndpointWithCa)
@@ -64,10 +59,8 @@ class Link:
             ca_text = Path(endpoint.ca).read_text("ascii", errors="ignore")  # comments may be in any encoding
             endpoint = _EndpointWithCa(**vars(endpoint), ca_text=ca_text)
         self._endpoint = endpoint
-        self._bulk_endpoints = deque(endpoint.each())  # the one in use comes first
         self._patience_s = patience_s
         self._client: Client | None = None
-        self._bulk: BufferedRWPair | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (self._endpoint, self._patience_s)
@@ -79,7 +72,6 @@ class Link:
         self.close()
 
     def close(self) -> None:
-        self._close_bulk()
         if self._client:
             self._client.close()
             self._client = None
@@ -89,11 +81,10 @@ class Link:
 
     def ask(self, command: str, **fields: Any) -> dict[str, Any]:
         """Waits for the daemon, and for room in it, until patience runs out."""
-        self._client = self._client or Client(self._endpoint, self._patience_s)
         deadline_s = time.monotonic() + self._patience_s
         while True:
             try:
-                return self._client.request(command, **fields)
+                return self._connected().request(command, **fields)
             except Refused as refusal:
                 if refusal.code not in (Code.QUEUE_FULL, Code.DISK_FULL) or time.monotonic() > deadline_s:
                     raise
@@ -111,45 +102,9 @@ class Link:
         self.ask("ADVANCE", topic=topic, cursor=cursor, epoch=epoch, offset=offset)
 
     def read(self, topic: str, epoch: str, after: int, limit: int) -> Page:
-        """Decodes straight from a socket of its own. Trouble is left to the client, to mend or to name."""
-        fields: dict[str, Any] = {"topic": topic, "since": {"epoch": epoch, "offset": after}, "limit": limit}
-        try:
-            self._bulk = self._bulk or self._dial()
-            return _decode_page(_exchange(self._bulk, command="READ", **fields))
-        except (OSError, Error, msgspec.DecodeError):
-            self._close_bulk()
-            self._bulk_endpoints.rotate(-1)
-            return msgspec.convert(self.ask("READ", **fields), Page)
+        """Decode the reply straight into structs, which is much quicker than going by way of dicts."""
+        return _decode_page(read_raw(self._connected(), topic, Position(epoch, after), limit))
 
-    def _dial(self) -> BufferedRWPair:
-        endpoint = self._bulk_endpoints[0]
-        patience_s = min(self._patience_s, _LISTED_PATIENCE_S) if self._endpoint.nodes else self._patience_s
-        with ExitStack() as stack:  # the socket stays open for as long as the stream that is made from it
-            if remote := endpoint.host_and_port():
-                connection = stack.enter_context(socket.create_connection(remote, patience_s))
-                if context := endpoint.tls_context():
-                    connection = stack.enter_context(
-                        context.wrap_socket(connection, server_hostname=remote[0])
-                    )
-            else:
-                connection = stack.enter_context(socket.socket(socket.AF_UNIX))
-                connection.settimeout(patience_s)
-                connection.connect(endpoint.address)
-            stream = self._bulk = cast(BufferedRWPair, connection.makefile("rwb", _BUFFER_BYTES))
-        if endpoint.user is not None:
-            reply = _exchange(stream, command="AUTH", user=endpoint.user, password=endpoint.password)
-            if not msgspec.json.decode(reply).get("ok"):
-                raise ConnectionRefusedError
-        return stream
-
-    def _close_bulk(self) -> None:
-        if self._bulk:
-            with suppress(OSError):
-                self._bulk.close()
-            self._bulk = None
-
-
-def _exchange(stream: BufferedRWPair, **frame: Any) -> bytes:
-    stream.write(msgspec.json.encode({"id": 1, **frame}) + b"\n")
-    stream.flush()
-    return stream.readline()
+    def _connected(self) -> Client:
+        self._client = self._client or Client(self._endpoint, self._patience_s)
+        return self._client

@@ -1,8 +1,10 @@
+import json
 from datetime import timedelta
 
 import pytest
 
 import ppmq
+from ppmq.client.sync.client import read_raw
 
 
 def test_a_named_queue_takes_options_of_its_topic_and_its_subscriber(serve, connect):
@@ -99,3 +101,17 @@ def test_only_what_is_safe_is_repeated_after_a_lost_reply(serve, connect, relay)
     assert failure.value.uncertain
     network.replies_to_lose = 1
     assert [message.payload for message in mq.peek("t", "s")] == ["b", "c"]
+
+
+def test_a_raw_read_outlasts_a_lost_reply_and_raises_a_refusal(serve, relay):
+    between = relay(serve())
+    with ppmq.connect(between.address) as mq:
+        mq.declare("t", "s")
+        first, _ = mq.publish("t", "a"), mq.publish("t", "b")
+        between.replies_to_lose = 1
+        reply = read_raw(mq, "t", ppmq.Position(first.epoch, first.offset), 10)
+        assert [message["Payload"] for message in json.loads(reply)["messages"]] == ["b"]
+        assert between.requests.count(b'"READ"') == 2
+        with pytest.raises(ppmq.Refused) as refusal:
+            read_raw(mq, "t", ppmq.Position("another", 1), 10)
+        assert refusal.value.code == "position_lost"

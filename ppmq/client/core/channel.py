@@ -56,7 +56,7 @@ class Listener(Protocol):
 
 
 class Call:
-    __slots__ = ("error", "id", "line", "on_done", "on_wire", "repeatable", "reply", "uncertain")
+    __slots__ = ("error", "id", "line", "on_done", "on_wire", "raw", "repeatable", "reply", "uncertain")
 
     def __init__(
         self, number: int, line: bytes, repeatable: bool, on_done: Callable[["Call"], None] | None
@@ -65,6 +65,7 @@ class Call:
         self.line = line
         self.repeatable = repeatable
         self.on_done = on_done
+        self.raw = False  # If this is set, `reply` holds only the undecoded frame, under the key "raw".
         self.on_wire = False
         self.uncertain = False  # an earlier sending may have taken effect
         self.reply: Reply | None = None
@@ -297,7 +298,7 @@ class Channel:
         if refusal:
             call.error = Refused(refusal.code, refusal.message)
         else:
-            call.reply = json.decode(line)
+            call.reply = {"raw": line} if call.raw else json.decode(line)
         self._finish(call)
 
     def _resend(self) -> None:

@@ -52,6 +52,14 @@ def request(channel: Channel, command: str | None, /, **fields: Any) -> Steps[Re
     return reply
 
 
+def read_raw(channel: Channel, topic: str, since: Position, limit: int) -> Steps[bytes]:
+    frame = {"command": "READ", "topic": topic, "since": since._asdict(), "limit": limit}
+    call = channel.submit(frame, repeatable=True)
+    call.raw = True
+    line: bytes = (yield from channel.result(call))["raw"]
+    return line
+
+
 def publish(channel: Channel, topic: str, payload: Payload, options: FrameOptions) -> Steps[Published]:
     of_message, fields = split_options(options)
     message = Raw(Outgoing(payload, **of_message)._encoded)

@@ -301,6 +301,11 @@ class Client:
             log.warning("no longer answering checks: %s", error)
 
 
+def read_raw(client: Client, topic: str, since: Position, limit: int) -> bytes:
+    """Return the reply to a READ undecoded, for a bulk reader with a decoder of its own. It is not public."""
+    return client._driver.run(commands.read_raw(client._channel, topic, since, limit))
+
+
 class Transaction:
     """Its publishes appear together when the block ends well, and never if it raises."""
 
