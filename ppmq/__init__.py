@@ -1,7 +1,7 @@
-"""ppmq: a persistent message daemon, and its Python client.
+"""ppmq is a persistent message daemon, and this package also holds its Python client.
 
-Each name is imported on first use, so the daemon never loads the client, nor a client what it does not need.
-The names here and in the `__all__` of the three submodules are public; every other module is internal.
+Each name is imported on first use, so the daemon never loads the client, and a client loads only what it
+needs. The names here and in the `__all__` of the three submodules are public. Every other module is internal.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Fixtures for programs that use ppmq. pytest loads this in every run, so it imports nothing more."""
+"""These fixtures are for programs that use ppmq. pytest loads them in every run, so imports are few."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def ppmq_config() -> dict[str, Any]:
-    """The config of `ppmq_daemon`, with the keys of the file. Override or parametrize it."""
+    """Return the config of `ppmq_daemon`, with the keys of the file. Override or parametrize it."""
     return {}
 
 
 @pytest.fixture
 def ppmq_daemon(ppmq_config: dict[str, Any]) -> Iterator["Daemon"]:
-    """A real, empty daemon. `ppmq.connect()` reaches it, also in the processes that a test starts."""
+    """Run a real, empty daemon. `ppmq.connect()` reaches it, also in the processes that a test starts."""
     from ppmq.testing import Daemon
 
     with Daemon(ppmq_config) as daemon, pytest.MonkeyPatch.context() as patch:

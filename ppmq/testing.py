@@ -1,4 +1,4 @@
-"""A real daemon for tests, in a temporary folder."""
+"""This module runs a real daemon for tests, in a temporary folder."""
 
 import fcntl
 import json
@@ -22,7 +22,7 @@ _OWN_KEYS = ("serversocket", "datapath", "store", "cluster")
 
 
 class Daemon:
-    """It runs within a `with` block. `config` has the file's keys; AutoCreate is on unless it says no.
+    """The daemon runs within a `with` block. `config` has the file's keys, and AutoCreate is on by default.
 
     It ignores ServerSocket, DataPath, Store and Cluster, so a real config puts no real data at risk.
     """
@@ -53,7 +53,7 @@ class Daemon:
         self._temporary.cleanup()
 
     def start(self) -> None:
-        """Start it again, with the data that it had. Returns once it listens."""
+        """Start the daemon again with the data that it had, and return once it listens."""
         if self._process:
             return
         command = [sys.executable, "-P", "-m", "ppmq", "serve", "--config", str(self._folder / "ppmq.yaml")]
@@ -73,11 +73,11 @@ class Daemon:
             time.sleep(0.01)
 
     def stop(self) -> None:
-        """As a service manager would."""
+        """Stop the daemon with SIGTERM, as a service manager would."""
         self._end(signal.SIGTERM)
 
     def kill(self) -> None:
-        """As a crash would."""
+        """Kill the daemon with SIGKILL, which is like a crash."""
         self._end(signal.SIGKILL)
 
     def log(self) -> str:

@@ -1,4 +1,4 @@
-"""Real worker processes for tests, whose handlers leave notes in a file and wait for gates."""
+"""This harness runs real worker processes. Their handlers log to a file, and wait for gate files."""
 
 import json
 import signal
@@ -28,7 +28,7 @@ async def await_gate(gate):
     while not os.path.exists(gate):
         await asyncio.sleep(0.01)
 """
-# As systemd does it: the socket at descriptor 3, and the variables that say so.
+# This activates a worker as systemd does, with the socket at descriptor 3 and variables that say so.
 _ACTIVATE = """
 import os, sys
 os.dup2(int(sys.argv[1]), 3)
@@ -63,7 +63,7 @@ class WorkerHarness:
         (folder / "log").touch()
 
     def write(self, source):
-        """The module `tasks`."""
+        """Write the module `tasks`, which the workers import."""
         (self.folder / "tasks.py").write_text(_PRELUDE + dedent(source))
 
     def start(self, daemon, *options, listener=None):

@@ -1,4 +1,7 @@
-"""The command line. Verb V is `command` in ppmq/cli/V.py, or V in its family's file, imported on use."""
+"""This is the command line. Each verb is imported only when it is used.
+
+Verb V is the function `command` in ppmq/cli/V.py, or the function V in the file that `_FAMILIES` names.
+"""
 
 import os
 import signal
@@ -60,7 +63,7 @@ class _Verbs(click.Group):
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
-        """Without importing every verb."""
+        """Complete a verb's name without importing every verb."""
         from click.shell_completion import CompletionItem
 
         verbs = [

@@ -1,4 +1,4 @@
-"""ppmq backup"""
+"""`ppmq backup` saves a snapshot of a running daemon."""
 
 import json
 import signal
@@ -27,7 +27,8 @@ def command(path: Path, as_json: bool, endpoint: Endpoint) -> None:
     Examples:
       ppmq backup /var/backups/ppmq-monday
     """
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the draft is removed
+    # SIGTERM becomes an exception, so that the unfinished file is removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with reach(endpoint, timeout=60) as client:
         size_bytes = file.write(path, _pages(client))
     summary = f"Saved {size_bytes:,} bytes to {printable(str(path))}."

@@ -1,4 +1,4 @@
-"""ppmq bench"""
+"""`ppmq bench` measures this machine."""
 
 import json
 import signal
@@ -16,7 +16,7 @@ from ppmq.cli.options import json_option
 from ppmq.protocol.errors import Error
 from ppmq.protocol.limits import MIB
 
-# By name: what it is, and how its value is shown.
+# Each figure has a title, a factor by which it is scaled, and a unit.
 _FIGURES = {
     "sync_seconds": ("The disk's own sync", 1e6, "µs"),
     "batch_per_second": (f"Published, delivered and acked, {BATCH} at a time", 1, "messages/s"),
@@ -43,7 +43,8 @@ def command(folder: Path, messages: int, as_json: bool) -> None:
       ppmq bench
       ppmq bench ~/.local/share --json
     """
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its daemon and folder go too
+    # SIGTERM becomes an exception, so that the daemon and its folder are removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     if not as_json:
         click.echo(f"{messages:,} messages of {PAYLOAD_BYTES} bytes, every one synced to {folder.resolve()}")
     figures = {}

@@ -1,4 +1,4 @@
-"""ppmq check: validate the config, and say what it sets up."""
+"""`ppmq check` validates the config, and says what it sets up."""
 
 import json
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def command(config: Path | None, as_json: bool) -> None:
         require_for_listeners(loaded.settings)
         if loaded.settings.store:
             database_of(loaded.settings)
-    except ConfigError as error:  # the file may be meant for another host or user
+    except ConfigError as error:  # This only warns, as the file may be meant for another host or user.
         loaded.warnings.append(f"the daemon would not start here: {error}")
     if as_json:
         click.echo(json.dumps(_report(loaded)))
@@ -49,7 +49,7 @@ def command(config: Path | None, as_json: bool) -> None:
 
 
 def _report(loaded: Loaded) -> dict[str, Any]:
-    """Only chosen settings, so that one that holds a secret is never printed."""
+    """Report only chosen settings, so that one that holds a secret is never printed."""
     settings = loaded.settings
     return {
         "ok": True,

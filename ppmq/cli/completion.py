@@ -1,4 +1,4 @@
-"""ppmq completion"""
+"""`ppmq completion` prints the script for a shell's completion."""
 
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete

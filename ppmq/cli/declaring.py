@@ -1,4 +1,4 @@
-"""ppmq declare and delete."""
+"""`ppmq declare` and `ppmq delete` make and remove topics, subscribers, queues and cursors."""
 
 import json
 from typing import Any
@@ -71,7 +71,7 @@ def declare(
     if topic and subscriber and not routes:
         declarations.append({"topic": topic, "subscriber": subscriber})
     with reach(endpoint, timeout=30) as mq:
-        for dry_run in (True, False):  # so that a mistake in one part leaves the others undone
+        for dry_run in (True, False):  # The dry run comes first, so a mistake in one part changes nothing.
             for fields in declarations:
                 mq.request("DECLARE", **fields, dry_run=dry_run)
         for route in routes:

@@ -1,4 +1,4 @@
-"""ppmq demo: scan a folder through a daemon that is killed halfway."""
+"""`ppmq demo` scans a folder through a daemon that is killed halfway."""
 
 import dataclasses
 import json
@@ -15,8 +15,8 @@ from rich.progress import Progress
 
 from ppmq.cli.options import json_option, printable
 from ppmq.demo.files import Listing, list_files
-from ppmq.demo.job import Counts, Job, settings
 from ppmq.demo.processes import Processes
+from ppmq.demo.scenario import Counts, Scenario, settings
 from ppmq.protocol.errors import Error
 from ppmq.spark import demo as spark_demo
 from ppmq.spark.requirements import missing
@@ -36,7 +36,7 @@ def command(folder: Path | None, as_json: bool) -> None:
       ppmq demo /usr/share/doc
     """
     wants_spark = not as_json and os.environ.get("PPMQ_NO_SPARK", "") in ("", "0")
-    os.environ.pop("PPMQ_USER", None)  # that is a login for another daemon
+    os.environ.pop("PPMQ_USER", None)  # That login is for another daemon.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -53,7 +53,7 @@ def command(folder: Path | None, as_json: bool) -> None:
         processes.configure(settings(len(listing.files)) | {"Pipelines": pipelines})
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Scanning", total=len(listing.files))
-            counts = Job(processes, root, listing.files, console.print).run(lambda: bar.advance(task))
+            counts = Scenario(processes, root, listing.files, console.print).run(lambda: bar.advance(task))
         click.echo(json.dumps(dataclasses.asdict(counts)) if as_json else _summary(counts))
         if counts.missed or counts.doubled:
             raise Error(f"{counts.missed:,} files were missed, and {counts.doubled:,} results stored twice")

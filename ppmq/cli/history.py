@@ -1,4 +1,4 @@
-"""ppmq history: print what a topic has kept."""
+"""`ppmq history` prints the messages that a topic has kept."""
 
 import click
 

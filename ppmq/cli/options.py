@@ -1,4 +1,4 @@
-"""Options that several verbs share."""
+"""Several verbs share these options."""
 
 import functools
 from collections.abc import Callable
@@ -67,31 +67,32 @@ def endpoint_options(verb: Callable[..., None]) -> Callable[..., None]:
 
 
 def reach(endpoint: "Endpoint", *, timeout: float | None, grace_seconds: float = 3.0) -> "Client":
-    """A verb's client. It fails soon if no daemon is there, and later says on stderr what it waits for."""
+    """Return a verb's client. Fail soon if no daemon is there, and report later waits on stderr."""
     import logging
 
     from ppmq.client.core.channel import LISTED_DIAL_SECONDS
     from ppmq.client.errors import Unavailable
     from ppmq.client.sync.client import connect
 
-    grace_seconds += LISTED_DIAL_SECONDS * len(endpoint.nodes[1:])  # for hosts that are down
+    # Each further address gets time, in case the hosts before it are down.
+    grace_seconds += LISTED_DIAL_SECONDS * len(endpoint.nodes[1:])
     with connect(endpoint, timeout=grace_seconds) as probe:
         try:
             probe.request(None)
         except Unavailable as error:
-            if not error.uncertain:  # else it is there, and busy
+            if not error.uncertain:  # An uncertain call reached a daemon, which is only busy.
                 raise
     logging.basicConfig(format="ppmq: %(message)s", level=logging.INFO)
     return connect(endpoint, timeout=timeout)
 
 
 def printable(text: str) -> str:
-    """Someone's text, with whatever a terminal would act on written as an escape."""
+    """Return the text with every character that a terminal would act on written as an escape."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-class Duration(click.ParamType):  # type: ignore[type-arg]  # generic only in newer clicks
-    """A duration as Go writes it, passed on as seconds."""
+class Duration(click.ParamType):  # type: ignore[type-arg]  # Only newer clicks make it generic.
+    """This type reads a duration as Go writes it, such as 1h30m, and gives seconds."""
 
     name = "duration"
 

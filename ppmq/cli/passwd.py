@@ -1,4 +1,4 @@
-"""ppmq passwd"""
+"""`ppmq passwd` hashes a password for the config."""
 
 import sys
 

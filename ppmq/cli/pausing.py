@@ -1,4 +1,4 @@
-"""ppmq pause and resume."""
+"""`ppmq pause` and `ppmq resume` stop and restart the deliveries of queues."""
 
 import json
 

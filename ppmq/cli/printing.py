@@ -1,4 +1,4 @@
-"""Messages on stdout: as they are for a pipe, harmless for a terminal, or as JSON."""
+"""Messages go to stdout unchanged for a pipe, escaped for a terminal, or as JSON."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ route_option = click.option(
 verbose_option = click.option("-v", "--verbose", is_flag=True, help="Put its address and a tab before each.")
 
 
-class Since(click.ParamType):  # type: ignore[type-arg]  # generic only in newer clicks
+class Since(click.ParamType):  # type: ignore[type-arg]  # Only newer clicks make it generic.
     name = "offset[@epoch]"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Position:
@@ -40,7 +40,7 @@ class Since(click.ParamType):  # type: ignore[type-arg]  # generic only in newer
 
 
 class Printer:
-    """Collects lines until `flush`."""
+    """A printer collects lines until it is flushed or its buffer is full."""
 
     def __init__(self, as_json: bool, verbose: bool, null: bool) -> None:
         if sys.stdout is None:
@@ -72,7 +72,7 @@ def address(topic: str, route_key: str | None) -> str:
 
 
 def write(output: bytearray) -> None:
-    """Empty it, unbuffered."""
+    """Write all of `output` to stdout without buffering, and leave it empty."""
     try:
         while output:
             del output[: os.write(sys.stdout.fileno(), output)]

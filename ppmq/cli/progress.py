@@ -1,4 +1,4 @@
-"""The progress of long work, which shows only on a terminal."""
+"""These show the progress of long work, but only on a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def bytes_bar(label: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yields a function that is told of so many more bytes."""
+    """Show a progress bar, and yield a function that advances it by a number of bytes."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -21,7 +21,7 @@ def bytes_bar(label: str, total_bytes: int | None = None) -> Iterator[Callable[[
 
 @contextmanager
 def working(text: str) -> Iterator[None]:
-    """Show that the daemon is at it, and for how long."""
+    """Show a spinner and the elapsed time while the daemon works."""
     if not sys.stderr.isatty():
         yield
         return

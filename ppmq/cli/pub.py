@@ -1,4 +1,4 @@
-"""ppmq pub: publish the arguments, or the lines of stdin."""
+"""`ppmq pub` publishes its arguments, or the lines of stdin."""
 
 import contextlib
 import gc
@@ -18,7 +18,7 @@ from ppmq.client.sync.client import Client
 from ppmq.protocol.errors import Code, Error, Refused
 
 _CHUNK_BYTES = 64 << 10
-_LONGEST_LINE_MIB = 64  # the daemon's own limit is lower by default, and it says so itself
+_LONGEST_LINE_MIB = 64  # The daemon's own limit is lower by default, and it reports that itself.
 _PROGRESS_FROM_BYTES = 8 << 20
 
 
@@ -72,7 +72,7 @@ def command(
         raise click.UsageError("give --key or --key-is-payload, not both")
     if not payloads and sys.stdin is None:
         raise click.UsageError("give a PAYLOAD, or lines on stdin")
-    gc.freeze()  # else collecting all that was imported, at the exit, is a fifth of a short run
+    gc.freeze()  # Without this, collecting the imported objects at the exit takes much of a short run.
 
     def outgoing(data: bytes) -> Outgoing:
         payload: str | bytes
@@ -102,7 +102,7 @@ def _publish_stdin(mq: Client, topic: str, separator: bytes, outgoing: Callable[
     stored = 0
     with _progress() as advance:
         lines = _Lines(separator, advance)
-        # A call for each burst, so that a refusal is reported now and not when the next line comes.
+        # Each burst gets its own call, so that a refusal is reported now and not when the next line comes.
         while not lines.ended:
             try:
                 stored += mq.publish_many(topic, map(outgoing, lines.burst()), wait_for_room=True)
@@ -118,7 +118,7 @@ class _Lines:
         self._rest = bytearray()
 
     def burst(self) -> Iterator[bytes]:
-        """Wait for input, and go on until stdin has no more for now."""
+        """Wait for input, and yield lines until stdin has no more for now."""
         timeout: float | None = None
         while select.select([sys.stdin], [], [], timeout)[0]:
             timeout = 0

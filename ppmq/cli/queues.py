@@ -1,4 +1,4 @@
-"""ppmq peek, dead, redrive and purge: the messages of one queue."""
+"""`ppmq peek`, `dead`, `redrive` and `purge` list or change the messages of one queue."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from ppmq.client.messages import Fields as WireMessage
 from ppmq.client.messages import StoredMessage
 from ppmq.client.sync.client import Client
 
-_PAGE = 1000
+_LISTING_LIMIT = 1000
 _SHOWN_CHARACTERS = 60
 _JSON_FIELDS = (
     *("topic", "offset", "time", "key", "payload", "priority", "attempt", "due", "reason", "expires"),
@@ -133,7 +133,7 @@ def purge(
         subscriber = targets.choose(topic, before, subscriber)
         queue, name = _selection(mq, topic, subscriber, keys, offsets), targets.queue_name(topic, subscriber)
 
-        def doomed(stats: targets.Stats) -> targets.Counts:
+        def to_drop(stats: targets.Stats) -> targets.Counts:
             counts = stats["subscribers"][targets.choose(topic, stats, subscriber)]
             if queue["keys"]:
                 count = sum(1 for _ in _messages(mq, "DEAD" if of_dead else "PEEK", queue, limit))
@@ -144,12 +144,12 @@ def purge(
                 count = counts["ready"] + counts["delayed"] - spared
             return {noun: min(count, limit or count)}
 
-        if count := (counts := doomed(before))[noun]:
+        if count := (counts := to_drop(before))[noun]:
             if not yes:
                 targets.confirm(
                     lambda counts: f"drop {counted(counts[noun], noun)} of {name}",
                     counts,
-                    lambda: doomed(targets.topic_stats(mq, topic)),
+                    lambda: to_drop(targets.topic_stats(mq, topic)),
                 )
             bounds = {"limit": limit, "offset": before["offset"], "epoch": before["epoch"]}
             with working("Dropping"):
@@ -160,20 +160,22 @@ def purge(
 def _selection(
     mq: Client, topic: str, subscriber: str | None, keys: tuple[str, ...], offsets: tuple[int, ...]
 ) -> Fields:
-    """With a subscriber it needs no STATS, and so no Monitor."""
+    """Return the fields that select the messages. Naming the subscriber avoids STATS, which needs Monitor."""
     if subscriber is None:
         subscriber = targets.choose(topic, targets.topic_stats(mq, topic), None)
     return {"topic": topic, "subscriber": subscriber, "keys": [*keys, *offsets] or None}
 
 
 def _messages(mq: Client, command: str, queue: Fields, limit: int | None) -> Iterator[Fields]:
-    def pages() -> Iterator[Fields]:
+    def listed() -> Iterator[Fields]:
         reply: Fields = {"next": None}
         while "next" in reply:
-            reply = mq.request(command, **queue, limit=min(limit or _PAGE, _PAGE), after=reply["next"])
+            reply = mq.request(
+                command, **queue, limit=min(limit or _LISTING_LIMIT, _LISTING_LIMIT), after=reply["next"]
+            )
             yield from reply["messages"]
 
-    return islice(pages(), limit)
+    return islice(listed(), limit)
 
 
 def _list(

@@ -1,4 +1,4 @@
-"""ppmq reload"""
+"""`ppmq reload` applies an edited config without a restart."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""ppmq restore"""
+"""`ppmq restore` fills an empty store from a backup."""
 
 import json
 from contextlib import ExitStack, closing

@@ -1,4 +1,4 @@
-"""ppmq serve"""
+"""`ppmq serve` runs the daemon."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""ppmq status: what is wrong, and then queues, cursors and budgets."""
+"""`ppmq status` shows what is wrong, and then queues, cursors and budgets."""
 
 import json
 import shutil
@@ -19,11 +19,11 @@ from ppmq.client.errors import Unavailable
 _STATES = ("ready", "in_flight", "delayed", "dead")
 _ENDS = ("acked", "replaced", "expired", "dropped", "enqueued")
 _HEADS = ("topic", "subscriber", *_STATES, "oldest", "in/s", "ack/s", "workers", *_ENDS, "")
-_SESSION = ("ready", "in_flight", "delayed", "dropped")
+_SESSION_COUNTERS = ("ready", "in_flight", "delayed", "dropped")
 _TOPICS = 1000
-_SESSIONS = 10  # the fullest
+_MOST_SESSIONS = 10  # Only this many of the fullest MQTT sessions are shown.
 _FIRST_SAMPLE_S = 0.5
-_SAMPLES = 6  # a second apart, for the rates of --watch
+_SAMPLES = 6  # --watch takes its rates from this many samples, a second apart.
 
 
 @click.command("status")
@@ -52,7 +52,7 @@ def command(endpoint: Endpoint, topic: str | None, watch: bool, as_json: bool) -
                 samples.clear()
                 click.echo(alarm(f"ppmq: {error}; trying again"), err=True)
                 continue
-            while samples[0]["uptime"] > samples[-1]["uptime"]:  # the daemon has restarted
+            while samples[0]["uptime"] > samples[-1]["uptime"]:  # The daemon has restarted.
                 samples.popleft()
             if as_json:
                 click.echo(json.dumps(samples[-1]))
@@ -71,7 +71,7 @@ def command(endpoint: Endpoint, topic: str | None, watch: bool, as_json: bool) -
 
 
 def _screenful(text: str) -> str:
-    """Trouble is at the top, and must not scroll away."""
+    """Cut the text to the terminal's height, so that the problems at its top do not scroll away."""
     lines, room = text.splitlines(), max(1, shutil.get_terminal_size().lines - 2)
     if len(lines) <= room:
         return text
@@ -96,13 +96,20 @@ def _sections(earlier: Stats, stats: Stats, topic_filter: str | None) -> Iterato
         for cursor_name, cursor in sorted(topic["cursors"].items())
     ]
     yield table(("topic", "cursor", "offset", "lag", ""), cursors)
-    yield table(("pushed subscriber", "state"), [(n, _link(s)) for n, s in sorted(stats["pushed"].items())])
+    yield table(
+        ("pushed subscriber", "state"), [(n, _push_state(s)) for n, s in sorted(stats["pushed"].items())]
+    )
     sessions = [
-        (client_id, each["user"], "connected" if each["connected"] else "away", *(each[n] for n in _SESSION))
+        (
+            client_id,
+            each["user"],
+            "connected" if each["connected"] else "away",
+            *(each[n] for n in _SESSION_COUNTERS),
+        )
         for client_id, each in stats.get("mqtt", {}).get("clients", {}).items()
         if each["ready"] or each["in_flight"] or each["delayed"]
     ]
-    yield table(("mqtt session", "user", "state", *_SESSION), sessions[:_SESSIONS])
+    yield table(("mqtt session", "user", "state", *_SESSION_COUNTERS), sessions[:_MOST_SESSIONS])
     nodes = [
         (node["name"], node["address"], *(("leader", "") if node["leads"] else ("follower", node["relayed"])))
         for node in stats.get("cluster", {}).get("nodes", ())
@@ -112,7 +119,7 @@ def _sections(earlier: Stats, stats: Stats, topic_filter: str | None) -> Iterato
 
 
 def _fitted(queues: list[Row]) -> str:
-    """On a terminal that is too narrow, the totals get a table of their own."""
+    """Return the table of queues. If the terminal is too narrow, the totals get a table of their own."""
     whole, cut = table(_HEADS, queues), _HEADS.index(_ENDS[0])
     width = max(map(len, click.unstyle(whole).splitlines()))
     if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns:
@@ -157,7 +164,7 @@ def _cursor_notes(cursor: Stats) -> str:
     return Alarming(notes) if cursor["orphaned"] or cursor["lost"] else notes
 
 
-def _link(state: Stats) -> str:
+def _push_state(state: Stats) -> str:
     if state["connected"]:
         return "connected"
     return Alarming(f"down: {state['error']}") if state["error"] else "idle"

@@ -1,4 +1,4 @@
-"""ppmq sub: print a subscriber's messages or give them to a program, and acknowledge them."""
+"""`ppmq sub` prints a subscriber's messages or gives them to a program, and acknowledges them."""
 
 import contextlib
 import math
@@ -20,12 +20,12 @@ _FIELDS = ("topic", "offset", "key", "payload", "priority", "attempt", "route_ke
 
 class _Sub(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """All that follows --exec is the program's, also what looks like an option."""
+        """Give all words after --exec to the program, even those that look like options."""
         if "--exec" in args[:-1]:
             at = args.index("--exec")
             args = args[:at] + [f"--exec={word}" for word in args[at + 1 + (args[at + 1] == "--") :]]
             if len(args) == at:
-                args.append("--exec")  # for click to say that the command is missing
+                args.append("--exec")  # This makes click say that the command is missing.
         return super().parse_args(ctx, args)
 
 
@@ -66,7 +66,7 @@ def command(
     if program:
         if null or as_json:
             raise click.UsageError("-0 and --json are for printing; --exec gives the payload as it is")
-        from ppmq.cli.worker import run_for_each  # printing needs none of the worker's imports
+        from ppmq.cli.worker import run_for_each  # Printing needs none of the worker's imports.
 
         run_for_each(program, endpoint, topic, subscriber, count, **limits)
         return
@@ -78,7 +78,7 @@ def command(
     show = _as_json if as_json else _for_terminal if sys.stdout.isatty() else _as_it_is
     window = count if count is not None and count < _USUAL_BATCH else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # Closed without blame: a message that could not be written has not failed.
+    # `closing` hides any exception from the client, so a message that could not be printed loses no attempt.
     with contextlib.closing(reach(endpoint, timeout=None)) as mq:
         subscription = mq.subscribe(topic, subscriber, max_in_flight=window)
         _print_all(subscription, math.inf if count is None else count, show, b"\0" if null else b"\n")
@@ -94,7 +94,7 @@ def _print_all(subscription: Subscription, left: float, show: Callable[[Message]
                 break
             messages.append(message)
             output += show(message) + end
-        printing.write(output)  # unbuffered, so nothing is acknowledged while it is still here
+        printing.write(output)  # This is unbuffered, so no message is acked before it is written.
         for message in messages:
             message.ack()
         left -= len(messages)

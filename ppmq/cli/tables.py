@@ -1,4 +1,4 @@
-"""Columns and quantities for a terminal."""
+"""These functions format tables and quantities for a terminal."""
 
 import sys
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from ppmq.cli.options import printable
 
 
 class Figure(str):
-    """Text that is aligned like a number."""
+    """A table aligns this text like a number."""
 
 
 class Alarming(str):
-    """Text that stands out."""
+    """A table highlights this text."""
 
 
 Row = Sequence[str | int]
 
 
 def table(heads: Sequence[str], rows: Sequence[Row]) -> str:
-    """A row is one line and is never cut, whatever the terminal's width, so that grep can read it."""
+    """Format a table. A row is one line and is never cut, so that grep can read it."""
     if not rows:
         return ""
     columns = []
@@ -42,7 +42,7 @@ def alarm(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """Colours reach only a terminal, and what its encoding lacks becomes an escape."""
+    """Print the text. Only a terminal gets colours, and characters that its encoding lacks are escaped."""
     encoding = sys.stdout.encoding
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 
@@ -52,7 +52,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def span(seconds: float) -> str:
-    """Its two largest units, such as 3h05m."""
+    """Format a duration by its two largest units, such as 3h05m."""
     minutes, second = divmod(max(0, round(seconds)), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
@@ -62,7 +62,7 @@ def span(seconds: float) -> str:
 
 
 def moment(instant: str) -> str:
-    """In local time, and relative to now."""
+    """Format an instant in local time, and also relative to now."""
     when = datetime.fromisoformat(instant)
     ahead_s = (when - datetime.now(UTC)).total_seconds()
     relative = f"in {span(ahead_s)}" if ahead_s > 0 else f"{span(-ahead_s)} ago"

@@ -1,4 +1,4 @@
-"""How the operator's verbs name a queue, complete that name, and ask before they destroy."""
+"""The operator's verbs use these to name a queue, to complete that name, and to ask before they destroy."""
 
 import contextlib
 import re
@@ -18,22 +18,23 @@ Counts = dict[str, int]
 Verb = Callable[..., None]
 
 _COMPLETIONS = 1000
-# Publishers may choose names. Bash would put any other into the command line as code, and fish cut it short.
+# Only plain names are completed, because publishers may choose names. Bash would put any other into the
+# command line as code, and fish would cut it short.
 _PLAIN_NAME = re.compile(r"[\w./:@=-]+")
 
 
-def complete_topic(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+def complete_topic(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
     return [
-        name for name in _topics_to_complete(ctx) if name.startswith(begun) and _PLAIN_NAME.fullmatch(name)
+        name for name in _topics_to_complete(ctx) if name.startswith(prefix) and _PLAIN_NAME.fullmatch(name)
     ]
 
 
-def complete_subscriber(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+def complete_subscriber(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
     topics = (
         topic for name, topic in _topics_to_complete(ctx).items() if ctx.params.get("topic") in (None, name)
     )
     names = {name for topic in topics for name in topic["subscribers"]}
-    return sorted(name for name in names if name.startswith(begun) and _PLAIN_NAME.fullmatch(name))
+    return sorted(name for name in names if name.startswith(prefix) and _PLAIN_NAME.fullmatch(name))
 
 
 def _topics_to_complete(ctx: click.Context) -> Stats:
@@ -44,13 +45,13 @@ def _topics_to_complete(ctx: click.Context) -> Stats:
 
 
 def queue_arguments(verb: Verb) -> Verb:
-    """TOPIC [SUBSCRIBER]"""
+    """Add the arguments TOPIC [SUBSCRIBER]."""
     verb = click.argument("subscriber", required=False, shell_complete=complete_subscriber)(verb)
     return click.argument("topic", shell_complete=complete_topic)(verb)
 
 
 def name_arguments(verb: Verb) -> Verb:
-    """[TOPIC] [SUBSCRIBER], or --subscriber. Pass all three to `names`."""
+    """Add the arguments [TOPIC] [SUBSCRIBER] and the option --subscriber. Pass all three to `names`."""
     verb = click.option(
         "--subscriber",
         "lone_subscriber",
@@ -63,7 +64,10 @@ def name_arguments(verb: Verb) -> Verb:
 
 
 def names(topic: str | None, subscriber: str | None, lone_subscriber: str | None) -> dict[str, str | None]:
-    """As the fields of a frame. An empty name, as from an unset variable, must not widen what is meant."""
+    """Return the names as a frame's fields.
+
+    An empty name, as from an unset shell variable, is refused, because it would widen what is meant.
+    """
     if "" in (topic, subscriber, lone_subscriber):
         raise click.UsageError("a name is empty")
     if subscriber and lone_subscriber:
@@ -87,7 +91,7 @@ def topic_stats(mq: Client, name: str) -> Stats:
 
 
 def choose(topic_name: str, topic: Stats, subscriber: str | None) -> str:
-    """The subscriber that was named, or else the topic's only one."""
+    """Return the subscriber that was named, or else the topic's only one."""
     queues = topic["subscribers"]
     if subscriber is None and len(queues) > 1:
         choices = ", ".join(map(quoted, sorted(queues)[:10]))
@@ -104,15 +108,15 @@ def queue_name(topic: str, subscriber: str) -> str:
     return printable(f"{topic} -> {subscriber or '(none yet)'}")
 
 
-def confirm(deed: Callable[[Counts], str], counts: Counts, recount: Callable[[], Counts]) -> Counts:
-    """Ask, and once more if there is more to lose by the time of the answer. Returns the latest counts."""
+def confirm(describe: Callable[[Counts], str], counts: Counts, recount: Callable[[], Counts]) -> Counts:
+    """Ask for confirmation, and again if there is more to lose by then. Return the latest counts."""
     if not (sys.stdin and sys.stdin.isatty()):
-        raise click.UsageError(f"This would {deed(counts)}. Pass --yes to do so.")
-    _ask(f"This will {deed(counts)}.")
+        raise click.UsageError(f"This would {describe(counts)}. Pass --yes to do so.")
+    _ask(f"This will {describe(counts)}.")
     latest = recount()
     if all(latest[kind] <= count for kind, count in counts.items()):
         return latest
-    _ask(f"More have come. This will {deed(latest)}, and any that come before you answer.")
+    _ask(f"More have come. This will {describe(latest)}, and any that come before you answer.")
     return recount()
 
 

@@ -1,4 +1,4 @@
-"""ppmq verify"""
+"""`ppmq verify` checks a store that is not in use, or a backup."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""ppmq watch: follow topics live."""
+"""`ppmq watch` follows topics live."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""ppmq why: where a message is, and what holds it back."""
+"""`ppmq why` says where a message is, and what holds it back."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""ppmq worker: run a ppmq.Worker. `ppmq sub --exec` is a worker too, whose handler is a program."""
+"""`ppmq worker` runs a ppmq.Worker. `ppmq sub --exec` is a worker too, whose handler is a program."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ from ppmq.protocol.errors import quoted
 def command(endpoint: Endpoint, target: str, idle: float | None) -> None:
     """Run a function that ppmq.Worker decorates. The module is looked for in the current folder first.
 
-    SIGTERM or Ctrl-C lets the running handlers finish, and hands back the rest. A second one kills them.
+    SIGTERM or Ctrl-C lets the running handlers finish, and requeues the rest. A second one kills them.
 
     \b
     Examples:
@@ -52,7 +52,7 @@ def run_for_each(
     timeout: float | None,
     idle: float | None,
 ) -> None:
-    """A command that cannot start is refused first, for it would use up the attempts of every message."""
+    """Run the program for each message. A missing one is refused first, or it would fail every message."""
     if not shutil.which(program[0]):
         hint = "; for a line of shell, use --exec sh -c '...'" if " " in program[0] else ""
         raise click.UsageError(f"there is no program {quoted(program[0])}, or it is not executable{hint}")
@@ -60,8 +60,8 @@ def run_for_each(
         raise click.UsageError("a --timeout of 0 would stop every command; for no limit, leave it out")
     _share_endpoint(endpoint)
     reach(endpoint, timeout=None).close()
-    plan = WorkerConfig(topic, subscriber, concurrency or 1, timeout)
-    Supervisor(plan, partial(run_program, program), False, endpoint, idle, count).run()
+    config = WorkerConfig(topic, subscriber, concurrency or 1, timeout)
+    Supervisor(config, partial(run_program, program), False, endpoint, idle, count).run()
 
 
 def _share_endpoint(endpoint: Endpoint) -> None:
@@ -74,7 +74,7 @@ def _share_endpoint(endpoint: Endpoint) -> None:
 
 
 def _load(target: str) -> Handler[..., Any]:
-    """An exception in the module itself keeps its traceback, which its author needs."""
+    """Import the handler. An exception in its module keeps its traceback, which the author needs."""
     module_name, _, name = target.partition(":")
     module_name = module_name.removeprefix("./").removesuffix(".py").replace("/", ".")
     if not (name and all(module_name.split("."))):

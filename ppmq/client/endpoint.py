@@ -1,4 +1,4 @@
-"""Where the daemon is, and as whom to log in."""
+"""An endpoint says where the daemon is, and as whom to log in."""
 
 import os
 import socket
@@ -22,28 +22,28 @@ _NO_USER = "an address takes no user; set PPMQ_USER and PPMQ_PASSWORD_FILE"
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What a client's `endpoint` is, to pass on as an address, also to another process.
+    """A client's `endpoint` can be passed on as an address, also to another process.
 
     `find_endpoint` makes one. Only `address` is public.
     """
 
-    address: str  # a path, tcp://HOST:PORT or tls://HOST:PORT
+    address: str  # This is a path, tcp://HOST:PORT or tls://HOST:PORT.
     user: str | None = None
     password: str | None = field(default=None, repr=False)
     ca: str | None = None
     cert: str | None = None
-    nodes: tuple[str, ...] = ()  # the addresses, if `address` lists several
+    nodes: tuple[str, ...] = ()  # If `address` lists several addresses, these are they.
 
     def each(self) -> list[Self]:
-        """One for each address. The methods below are for those."""
+        """Return an endpoint for each address. The methods below work only on such single endpoints."""
         return [replace(self, address=address, nodes=()) for address in self.nodes] or [self]
 
     def host_and_port(self) -> tuple[str, int] | None:
-        """None for a Unix socket."""
+        """Return the host and the port, or None for a Unix socket."""
         if "://" not in self.address:
             return None
         if "@" in self.address:
-            raise Refused(Code.INVALID, _NO_USER)  # and is not quoted, as it may have a password
+            raise Refused(Code.INVALID, _NO_USER)  # The address is not quoted, as it may hold a password.
         try:
             url = urlsplit(self.address)
             if url.scheme in ("tcp", "tls") and url.hostname and url.port and url.path in ("", "/"):
@@ -57,7 +57,7 @@ class Endpoint:
         )
 
     def tls_context(self) -> "ssl.SSLContext | None":
-        """The files are read for each connection, so renewed certificates need no restart."""
+        """Read the TLS files anew for each connection, so that renewed certificates need no restart."""
         if not has_tls(self):
             return None
         import ssl
@@ -74,12 +74,12 @@ class Endpoint:
 
 
 def has_tls(endpoint: Endpoint) -> bool:
-    """Only then is `ssl` imported, which takes longer than a publish."""
+    """Return whether it uses TLS. Only then is `ssl` imported, which takes longer than a publish."""
     return endpoint.address.lower().startswith("tls://")
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Notice within half a minute that the other host is gone, which is well within the life of a receipt."""
+    """Have TCP notice within half a minute that the peer is gone, which is well within a receipt's life."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
@@ -99,7 +99,7 @@ def find_endpoint(
     ca: StrPath | None = None,
     cert: StrPath | None = None,
 ) -> Endpoint:
-    """Take what is not given from the PPMQ_ variables, and the address at last from the config file."""
+    """Take what is not given from the PPMQ_ variables. The address falls back to the config file's."""
     if isinstance(address, Endpoint):
         return address
     given = address or os.environ.get("PPMQ_SOCKET")
@@ -122,7 +122,7 @@ def find_endpoint(
 
 
 def read_password(path: StrPath) -> str:
-    """The file's first line, without its line end."""
+    """Return the file's first line, without its line end."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             password = file.readline(_PASSWORD_BYTES).removesuffix("\n")
@@ -138,7 +138,7 @@ def read_password(path: StrPath) -> str:
 
 
 def _split(given: StrPath) -> list[str]:
-    """Commas part the addresses of a list, but not a path object, nor the path of a file that is there."""
+    """Split a list of addresses at its commas. A path object or an existing file's path is never split."""
     if not isinstance(given, str) or "," not in given or os.path.lexists(given):
         return [os.fspath(given)]
     addresses = [address.strip() for address in given.split(",")]
@@ -150,13 +150,14 @@ def _split(given: StrPath) -> list[str]:
 
 
 def _configured_address(config: StrPath | None) -> str:
-    from ppmq.config.locations import socket_address  # loads the YAML reader, which most clients never need
+    # This import is late because most clients never need the config reader.
+    from ppmq.config.locations import socket_address
 
     return socket_address(Path(config) if config else None)
 
 
 def _socket_path(path: str) -> str:
-    """Absolute where that fits, so that a reconnect works after a change of directory."""
+    """Make the path absolute if that fits, so that a reconnect works after a change of directory."""
     for spelling in (str(Path(path).absolute()), path):
         if len(os.fsencode(spelling)) <= _SOCKET_PATH_BYTES and "\0" not in spelling:
             return spelling

@@ -1,4 +1,4 @@
-"""What can go wrong on the client's side. The daemon's own answers are `Refused`."""
+"""These errors arise on the client's side. An error that the daemon answers with is a `Refused`."""
 
 from ppmq.protocol.errors import Error
 

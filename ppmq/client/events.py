@@ -1,4 +1,4 @@
-"""What a history or a watch gives: messages at their place in a log, and the news between them."""
+"""A history or a watch yields these: messages with their positions in a log, and events between them."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ from ppmq.protocol.errors import Code, Refused, quoted
 
 
 class Position(NamedTuple):
-    """A place in a topic's log. An empty epoch stands for whichever the topic has."""
+    """This is a position in a topic's log. An empty epoch stands for whichever epoch the topic has."""
 
     epoch: str
     offset: int
 
 
 class LoggedMessage(StoredMessage):
-    """A message as it was published. It needs no ack."""
+    """This is a message as it was published. It needs no ack."""
 
     __slots__ = ("epoch",)
 
@@ -31,13 +31,13 @@ class LoggedMessage(StoredMessage):
 
 
 class Lost(Struct, frozen=True):
-    """Something of this topic or filter may have been missed, and cannot be had. The watch goes on."""
+    """The watch may have missed something of this topic or filter, and cannot fetch it. It goes on."""
 
     topic: str
 
 
 class Listed(Struct, frozen=True):
-    """All current values have come."""
+    """All current retained values have arrived."""
 
     topic: str
 
@@ -47,7 +47,7 @@ class Removed(Struct, frozen=True):
 
     topic: str
     route_key: str | None
-    reason: str  # expired or cleared
+    reason: str  # This is "expired" or "cleared".
 
 
 class Joined(Struct, frozen=True):

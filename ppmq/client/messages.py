@@ -1,4 +1,4 @@
-"""Messages as a program writes and reads them, and their form on the wire."""
+"""These are messages as a program writes and reads them, and their form on the wire."""
 
 import binascii
 import math
@@ -13,7 +13,7 @@ from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.times import format_instant, parse_duration_ns
 
 Payload = str | bytes
-Duration = float | timedelta | str  # seconds, or text such as "1h30m"
+Duration = float | timedelta | str  # A number is in seconds, and a text is written like "1h30m".
 
 _encode = json.Encoder().encode
 
@@ -40,7 +40,7 @@ def seconds(duration: Duration) -> float:
 
 
 def wait_seconds(timeout: Duration | None) -> float | None:
-    """A number passes as it is, for what is left of a deadline may be below 0."""
+    """Return a timeout in seconds. A number is not checked, as what is left of a deadline may be below 0."""
     return seconds(timeout) if isinstance(timeout, str | timedelta) else timeout
 
 
@@ -49,7 +49,7 @@ def duration_text(duration: Duration | None) -> str | None:
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `Outgoing`, which every way to publish takes."""
+    """These are the keywords of `Outgoing`, which every way to publish takes."""
 
     key: str | None
     priority: int
@@ -63,7 +63,7 @@ class Options(TypedDict, total=False):
 
 
 class FrameOptions(Options, total=False):
-    """With those that apply to all messages of one call."""
+    """These add the keywords that apply to all messages of one call."""
 
     identify: bool
     info: object
@@ -77,7 +77,7 @@ _OF_FRAME = FrameOptions.__optional_keys__ - Options.__optional_keys__
 
 
 def split_options(options: FrameOptions) -> tuple[Options, dict[str, Any]]:
-    """The keywords for each message, and the fields for their frames."""
+    """Split the options into the keywords for each message and the fields for their frames."""
     if _OF_FRAME.isdisjoint(options):
         return options, {}
     history = {
@@ -95,7 +95,7 @@ def split_options(options: FrameOptions) -> tuple[Options, dict[str, Any]]:
 
 
 class Outgoing:
-    """A message with options of its own, for `publish_many`. Its `ttl` runs from now."""
+    """This is a message with options of its own, for `publish_many`. Its `ttl` runs from its creation."""
 
     __slots__ = ("_encoded",)
 
@@ -149,19 +149,19 @@ def _expiry(ttl: Duration | None, expires: datetime | None) -> str:
 class Published(NamedTuple):
     epoch: str
     offset: int
-    duplicate: bool  # its idempotency key was known, and `offset` is the first one's
+    duplicate: bool  # If this is set, its idempotency key was known, and `offset` is the first message's.
 
 
 class Identity(Struct, frozen=True):
-    """A connection, as others are told of it."""
+    """This describes a connection to other clients."""
 
-    client: str  # new for each connection
+    client: str  # This id is new for each connection.
     user: str
     info: Any = None
 
 
 class Fields(Struct, rename="pascal", gc=False):
-    """A message as the daemon sends it."""
+    """These are a message's fields as the daemon sends them."""
 
     offset: int = 0
     key: str = ""
@@ -182,7 +182,7 @@ class Fields(Struct, rename="pascal", gc=False):
 
 
 class StoredMessage:
-    """A message that the daemon holds."""
+    """This is a message that the daemon holds."""
 
     __slots__ = ("_fields", "topic")
 
@@ -195,19 +195,19 @@ class StoredMessage:
 
     @property
     def payload(self) -> Payload:
-        """Text or bytes, as it was published."""
+        """The payload is text or bytes, as it was published."""
         fields = self._fields
         return binascii.a2b_base64(fields.payload) if fields.encoding else fields.payload
 
     @property
     def data(self) -> bytes:
-        """The payload as bytes; text is UTF-8."""
+        """This is the payload as bytes, with text encoded as UTF-8."""
         payload = self.payload
         return payload.encode() if isinstance(payload, str) else payload
 
     @property
     def key(self) -> str:
-        """The publisher's key, or else the one that the daemon made."""
+        """This is the publisher's key, or else the one that the daemon made."""
         return self._fields.given_key or self._fields.key
 
     @property
@@ -240,7 +240,7 @@ class StoredMessage:
 
     @property
     def publisher(self) -> Identity | None:
-        """Who published it, if they asked to be named."""
+        """This says who published the message, if they asked to be named."""
         return self._fields.publisher
 
     @property
@@ -249,17 +249,17 @@ class StoredMessage:
 
     @property
     def time(self) -> datetime | None:
-        """When it was published. Deliveries do not say."""
+        """This is when the message was published. A delivery does not carry it."""
         return _instant(self._fields.time)
 
     @property
     def due(self) -> datetime | None:
-        """When a delayed message becomes ready."""
+        """This is when a delayed message becomes ready."""
         return _instant(self._fields.due)
 
     @property
     def reason(self) -> str | None:
-        """Why a dead message died."""
+        """This says why the message became a dead letter."""
         return self._fields.reason
 
 

@@ -1,1 +1,1 @@
-"""Typed settings, and how they are read from YAML."""
+"""This package defines the typed settings, and reads them from YAML."""

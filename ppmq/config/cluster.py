@@ -1,4 +1,4 @@
-"""The settings of a cluster's node. docs/cluster.md says what each one means."""
+"""These are the settings of a cluster's node. docs/cluster.md says what each one means."""
 
 import re
 
@@ -55,7 +55,7 @@ class ClusterSettings(Struct, frozen=True, rename="pascal", forbid_unknown_field
         return self.lease_ns // SECOND_NS
 
     def secret_bytes(self) -> bytes:
-        """Raises ValueError."""
+        """Return the secret, or raise ValueError if it cannot be looked up or is too short."""
         if len(secret := secrets.resolve(self.secret)) < SECRET_CHARACTERS:
             raise ValueError(
                 f"Secret needs {SECRET_CHARACTERS} characters or more; try `openssl rand -hex 32`"
@@ -76,7 +76,7 @@ class ClusterSettings(Struct, frozen=True, rename="pascal", forbid_unknown_field
 
 
 def host_and_port(address: str, key: str) -> tuple[str, int]:
-    """Raises ValueError."""
+    """Split an address into its host and port, or raise a ValueError that names `key`."""
     try:
         host, port = ListenerSettings(address).host_and_port()
         if host.encode("idna"):

@@ -1,4 +1,4 @@
-"""The rules that a setting's type cannot state. Each yields the place and the cause of what it finds."""
+"""These are the rules that a setting's type cannot state. Each yields the place and the cause of a fault."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from ppmq.protocol.limits import Limits
 
 Faults = Iterator[tuple[Place, str]]
 
-_MOST_PRIORITIES = 32_512  # the store numbers a queue's lanes in 16 bits
+_MOST_PRIORITIES = 32_512  # The store numbers a queue's lanes in 16 bits.
 
 
 def faults(settings: Settings) -> Faults:
@@ -183,11 +183,11 @@ def _rights_faults(rights: Rights, place: Place) -> Faults:
 
 
 def _listener_faults(settings: Settings) -> Faults:
-    admits = settings.anonymous is not None or any(user.password_hash for user in settings.users)
+    has_logins = settings.anonymous is not None or any(user.password_hash for user in settings.users)
     taken = set()
     for key, listeners in settings.listeners().items():
         for index, listener in enumerate(listeners):
-            if not (admits or (key == "Tcp" and settings.cluster)):
+            if not (has_logins or (key == "Tcp" and settings.cluster)):
                 yield (key, index), f"{key} would admit nobody; add Users with a PasswordHash, or Anonymous"
             if (address := listener.host_and_port()) in taken:
                 yield (key, index, "Listen"), f"two listeners have the address {quoted(listener.listen)}"

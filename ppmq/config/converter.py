@@ -1,10 +1,10 @@
-"""Turns YAML nodes into settings, as the structs' types say. A new setting is just a new field.
+"""The converter turns YAML nodes into settings by the structs' types, so a new setting is just a new field.
 
 - A struct with forbid_unknown_fields refuses an unknown key, and an empty value. Any other warns of the key.
 - A ValueError from a struct's __post_init__ is reported at the struct's line.
 - The class variable `shorthand` names the key that a single value stands for, and `ignored_keys` those that
   are passed over in silence.
-- Null is absent, and a single value is a list of one.
+- A null counts as absent, and a single value counts as a list of one.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ppmq.config.errors import Mistake, did_you_mean, nearest
 from ppmq.protocol.errors import quoted
 from ppmq.protocol.times import parse_duration_ns
 
-Place = tuple[str | int, ...]  # keys as the docs spell them, and indexes: ("Topics", 0, "Name")
+Place = tuple[str | int, ...]  # A place is a path of keys and indexes, such as ("Topics", 0, "Name").
 
 _S = TypeVar("_S", bound=Struct)
 _ABSENT = object()
@@ -28,20 +28,21 @@ _type_info = functools.cache(inspect.type_info)
 
 
 class Converter:
-    """Converts one document, and remembers its warnings and the line of each value. Raises Mistake."""
+    """A converter reads one document, and remembers its warnings and each value's line. It raises Mistake."""
 
     def __init__(self, folder: Path, *, strict: bool = False) -> None:
         self._folder = folder
-        self._strict = strict  # every unknown key is refused
+        self._strict = strict  # If this is set, every unknown key is refused.
         self._lines: dict[Place, int] = {}
-        self._unknown_keys: dict[Node, Mistake] = {}  # by node, since one may be merged many times
+        # These are keyed by node, since YAML may merge one node many times.
+        self._unknown_keys: dict[Node, Mistake] = {}
 
     @property
     def warnings(self) -> list[Mistake]:
         return sorted(self._unknown_keys.values(), key=lambda warning: warning.line)
 
     def convert(self, node: Node, cls: type[_S], defaults: dict[str, Any] | None = None) -> _S:
-        """`defaults` are by field name, and replace the struct's own."""
+        """Convert the node to a `cls`. `defaults` are keyed by field name, and replace the struct's own."""
         kind = _type_info(cls)
         assert isinstance(kind, inspect.StructType)
         self._lines[()] = line_of(node)
@@ -49,7 +50,7 @@ class Converter:
         return settings
 
     def line(self, place: Place) -> int:
-        """Of the value, or if it was not given, of what would hold it."""
+        """Return the value's line or, if it was not given, the line of what would hold it."""
         while place not in self._lines:
             place = place[:-1]
         return self._lines[place]
@@ -80,7 +81,8 @@ class Converter:
         values = dict(defaults)
         for name, (key, value_node) in given.items():
             if field := fields.get(name):
-                # These guard access: `Deny: #` is a comment to YAML, and must not pass for no rule at all.
+                # Such structs guard access. YAML reads the # of `Deny: #` as a comment, which must not pass
+                # for no rule at all.
                 if kind.forbid_unknown_fields and value_node.value == "":
                     cause = 'the value is empty; remove the key, or if it starts with #, quote it: "#"'
                     raise _mistake((*place, field.encode_name), cause, key)

@@ -1,4 +1,4 @@
-"""What an edit of the config changes, and how much of that a running daemon can take up."""
+"""This finds what an edit of the config changes, and how much of that a running daemon can apply."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from ppmq.config.listeners import ListenerSettings
 from ppmq.config.settings import Settings
 from ppmq.protocol.errors import quoted
 
-# Any other key waits for a restart, but for those of a listener that keeps its address.
+# These keys apply without a restart. So do the keys of a listener that keeps its address.
 _LIVE = frozenset(
     {"auto_create", "subscribers", "topics", "patterns", "transactions", "pipelines"}
     | {"limits", "max_disk_bytes", "min_free_bytes", "users", "anonymous"}
@@ -18,20 +18,20 @@ _ORPHANS = {"Topics", "Subscribers", "Pipelines"}
 
 
 def applicable(running: Settings, wanted: Settings) -> Settings:
-    """The wanted settings, with the running values of those that need a restart."""
+    """Return the wanted settings, but with the running values of those that need a restart."""
     values = {name: getattr(wanted, name) for name in _LIVE}
     for field in structs.fields(Settings):
         if listeners := running.listeners().get(field.encode_name):
             by_address = {new.host_and_port(): new for new in wanted.listeners().get(field.encode_name, ())}
             values[field.name] = tuple(by_address.get(old.host_and_port(), old) for old in listeners)
-            # What strangers may do was written for the new addresses, which may be more private.
+            # The new anonymous rights were written for the new addresses, which may be more private.
             if wanted.anonymous and any(old.host_and_port() not in by_address for old in listeners):
                 values["anonymous"] = running.anonymous
     return structs.replace(running, **values)
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
-    """A line for each. They name keys and never values, some of which are secret."""
+    """Return a line for each difference. It names keys and never values, some of which are secret."""
     lines: list[str] = []
     for field in structs.fields(Settings):
         key, before, after = field.encode_name, getattr(old, field.name), getattr(new, field.name)

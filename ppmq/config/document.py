@@ -1,4 +1,4 @@
-"""A config file as YAML nodes. Unlike loaded values, they keep their line and their spelling."""
+"""This reads a config file as YAML nodes. Unlike loaded values, they keep their line and their spelling."""
 
 import re
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from ppmq.protocol.limits import MIB
 
 TAG = "tag:yaml.org,2002:"
 _FILE_BYTES = 4 * MIB
-_EXPANDED_BYTES = 8 * MIB  # with every alias written out
+_EXPANDED_BYTES = 8 * MIB  # This bounds the size with every alias written out.
 _NODE_BYTES = 16
 _NESTING = 64
-_SLIPS = (
+_TYPOS = (
     (re.compile(rb" *\t[ \t]*[\w-]"), "; indent with spaces, not tabs"),
     (re.compile(rb"[^#]*[\[,:] *# *[\]},]"), '; a bare # starts a comment, so write "#"'),
     (re.compile(rb"[^#]*\xc2\xa0"), "; replace the no-break spaces with plain ones"),
@@ -40,7 +40,7 @@ def read(path: Path) -> bytes:
 
 
 def compose(data: bytes) -> Node:
-    """The file's one document. An empty file is an empty mapping."""
+    """Return the file's one document. An empty file is an empty mapping."""
     with _explained(data):
         _check_extent(data)
         documents = [node for node in yaml.compose_all(data, _Loader) if not is_null(node)]
@@ -50,14 +50,14 @@ def compose(data: bytes) -> Node:
 
 
 def top_level(data: bytes, key: str) -> Node | None:
-    """The value of one key. Where it is written out plainly, what follows it is not read."""
+    """Return the value of one top-level key. If it is written as a plain path, the rest is not parsed."""
     with suppress(yaml.YAMLError):
         depth = position = 0
         wanted = False
         for event in yaml.parse(data, _Loader):
             if depth == 1 and isinstance(event, yaml.NodeEvent):
                 text = event.value if isinstance(event, yaml.ScalarEvent) else ""
-                if wanted and "/" in text:  # so it is no spelling of null
+                if wanted and "/" in text:  # A text with a slash cannot be a spelling of null.
                     return ScalarNode(f"{TAG}str", text)
                 wanted = position % 2 == 0 and text.lower() == key.lower()
                 position += 1
@@ -70,7 +70,7 @@ def top_level(data: bytes, key: str) -> Node | None:
 
 
 def entries(mapping: MappingNode) -> dict[str, tuple[ScalarNode, Node]]:
-    """A mapping's keys and values, with those merged by <<, by the key in lower case."""
+    """Return a mapping's keys and values, including those merged by <<, indexed by the key in lower case."""
     own: dict[str, tuple[ScalarNode, Node]] = {}
     merged: dict[str, tuple[ScalarNode, Node]] = {}
     for key, value in mapping.value:
@@ -97,14 +97,15 @@ def is_null(node: Node) -> bool:
 
 
 def line_of(node: Node | yaml.Event) -> int:
-    """From 1; or 0 for a node that is from no file."""
+    """Return the line, counted from 1, or 0 for a node that came from no file."""
     return node.start_mark.line + 1 if node.start_mark else 0
 
 
 def _check_extent(data: bytes) -> None:
     """Bound size and depth as they are with aliases written out, before anything recurses or expands."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # size and height
-    open_nodes: list[tuple[str | None, int, int]] = []  # anchor, total before it, height so far
+    anchors: dict[str | None, tuple[int, int]] = {}  # Each anchor has a size and a height.
+    # Each open node has its anchor, the total before it, and its height so far.
+    open_nodes: list[tuple[str | None, int, int]] = []
     total = 0
     for event in yaml.parse(data, _Loader):
         tag = getattr(event, "tag", None)
@@ -151,8 +152,8 @@ def _explained(data: bytes) -> Iterator[None]:
         cause = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark and error.context_mark.line != mark.line:
             cause += f", {error.context} from line {error.context_mark.line + 1}"
-        # The parser may notice a slip only on a later line.
+        # The parser may notice a typo only on a later line.
         lines = data.splitlines()[: mark.line + 1]
-        hints = (hint for line in reversed(lines) for slip, hint in _SLIPS if slip.match(line))
+        hints = (hint for line in reversed(lines) for typo, hint in _TYPOS if typo.match(line))
         cause += next(hints, "")
         raise Mistake(cause, mark.line + 1) from None

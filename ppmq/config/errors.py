@@ -1,4 +1,4 @@
-"""What is wrong with a config, and where."""
+"""These errors say what is wrong with a config, and where."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ class ConfigError(Error):
 
 
 class Mistake(ValueError):
-    """A cause and its line, raised by code that does not know the file."""
+    """Code that does not know the file's name raises this, with a cause and its line."""
 
     def __init__(self, cause: str, line: int = 0) -> None:
         super().__init__(cause)
@@ -29,6 +29,6 @@ def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str | Non
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A clause to end a message with, or nothing if no known word is close."""
+    """Return a clause that suggests a known word, or an empty text if none is close."""
     close = nearest(word, known)
     return f"; did you mean {quoted(close)}?" if close else ""

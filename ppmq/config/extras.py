@@ -1,4 +1,4 @@
-"""The optional parts that a config may need, and how to get one."""
+"""This checks for the optional packages that a config needs, and says how to install them."""
 
 import shlex
 import sys
@@ -10,7 +10,11 @@ from ppmq.config.settings import Settings
 
 
 def how_to_install(extra: str) -> str:
-    """By its path, as the name is not ours on PyPI. A checkout that runs in place must go on doing so."""
+    """Say how to install an extra.
+
+    The command names a path, because the name ppmq is not ours on PyPI. A checkout that runs in place gets an
+    editable install, so that it goes on doing so.
+    """
     in_place = "-e " if (Path(__file__).parents[2] / "pyproject.toml").exists() else ""
     return (
         f"in ppmq's source folder, run `{shlex.quote(sys.executable)} -m pip install {in_place}'.[{extra}]'`"

@@ -1,4 +1,4 @@
-"""The settings of the network listeners. docs/network.md says what each one means."""
+"""These are the settings of the network listeners. docs/network.md says what each one means."""
 
 import re
 
@@ -29,7 +29,7 @@ def parse_origin(text: str) -> Origin | None:
 
 class TlsSettings(Struct, frozen=True, rename="pascal", forbid_unknown_fields=True):
     cert: FilePath
-    key: FilePath | None = None  # None: it is in the certificate's file
+    key: FilePath | None = None  # None means that the key is in the certificate's file.
     client_ca: FilePath | None = None
 
 
@@ -41,7 +41,7 @@ class ListenerSettings(Struct, frozen=True, rename="pascal", forbid_unknown_fiel
         self.host_and_port()
 
     def host_and_port(self) -> tuple[str, int]:
-        """An empty host stands for every interface."""
+        """Return the host and the port. An empty host stands for every interface."""
         found = _LISTEN.fullmatch(self.listen)
         if not found or not 0 < int(found[3]) < 1 << 16:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Finds, reads and checks the config."""
+"""This module finds, reads and checks the config."""
 
 from pathlib import Path
 
@@ -14,17 +14,17 @@ from ppmq.config.settings import Settings
 
 __all__ = ["ConfigError", "Loaded", "load"]
 
-_NOTES = 5  # warnings shown with an error
+_NOTES = 5  # An error is shown with up to this many warnings.
 
 
 class Loaded(Struct, frozen=True):
     settings: Settings
     warnings: list[str]
-    path: Path | None  # None: there is no file, and these are the defaults
+    path: Path | None  # None means that there is no file, and the settings are the defaults.
 
 
 def load(path: Path | None) -> Loaded:
-    """Read this file, or else the first of the usual ones. Raises ConfigError."""
+    """Read this file, or else the first of the usual ones. Raise ConfigError if it cannot be used."""
     path = find_config(path)
     if path is None:
         settings = Settings(default_socket(), default_data_path(), socket_mode=0o600, auto_create=True)

@@ -1,4 +1,4 @@
-"""Where the config, the socket and the data are. The daemon and its clients both ask here, and so agree."""
+"""This finds the config, the socket and the data. The daemon and its clients both use it, so they agree."""
 
 import os
 import stat
@@ -7,31 +7,31 @@ from pathlib import Path
 
 from ppmq.config.errors import ConfigError, Mistake
 
-SOCKET_PATH_BYTES = 107  # sun_path, less its NUL
+SOCKET_PATH_BYTES = 107  # This is the size of sun_path, less its NUL.
 
 _SEARCHED = (Path("configs/ppmq.yaml"), Path("/etc/ppmq/config.yaml"))
-_SESSIONS = Path("/run/user")
-_SHARED_TEMPORARY = Path("/tmp")  # not TMPDIR, which differs between a user's processes
+_USER_RUNTIME_FOLDERS = Path("/run/user")
+_SHARED_TEMPORARY = Path("/tmp")  # TMPDIR would not do, as it differs between a user's processes.
 _SOCKET_NAME = "ppmq.sock"
 
 
 def find_config(path: Path | None) -> Path | None:
-    """A file that was asked for by name is returned even if it is missing, so that reading it fails."""
+    """Return the config's path. A named file is returned even if it is missing, so that reading it fails."""
     if named := path or os.environ.get("PPMQ_CONFIG"):
         return Path(os.path.expanduser(named))
     return next(filter(os.path.lexists, _SEARCHED), None)
 
 
 def socket_address(config_path: Path | None) -> str:
-    """The daemon's Unix socket, by the config that it would read. Raises ConfigError."""
+    """Return the daemon's Unix socket, according to the config that it would read, or raise ConfigError."""
     path = find_config(config_path)
     return (path and _configured_socket(path)) or default_socket()
 
 
 def default_socket() -> str:
-    """Raises ConfigError if the only place for it belongs to someone else."""
+    """Return the default socket's path. Raise ConfigError if its only place belongs to someone else."""
     # cron and `docker exec` set no XDG_RUNTIME_DIR, and `su` keeps that of another user.
-    runtime_folders = (Path(os.environ.get("XDG_RUNTIME_DIR", "")), _SESSIONS / str(os.geteuid()))
+    runtime_folders = (Path(os.environ.get("XDG_RUNTIME_DIR", "")), _USER_RUNTIME_FOLDERS / str(os.geteuid()))
     folder = next(filter(_is_own_folder, runtime_folders), None)
     path = os.fsencode((folder or _xdg_folder("XDG_STATE_HOME", ".local/state")) / _SOCKET_NAME)
     if len(path) <= SOCKET_PATH_BYTES:
@@ -44,7 +44,7 @@ def default_data_path() -> str:
 
 
 def _configured_socket(path: Path) -> str | None:
-    from ppmq.config import document, scalars  # PyYAML takes longer to import than a publish takes
+    from ppmq.config import document, scalars  # PyYAML takes longer to import than a publish takes.
 
     try:
         node = document.top_level(document.read(path), "ServerSocket")
@@ -67,7 +67,10 @@ def _is_own_folder(path: Path) -> bool:
 
 
 def _private_temporary_folder() -> Path:
-    """Clients make it too, so that no other user can slip a socket in between this check and the dial."""
+    """Return this user's private folder under /tmp.
+
+    Clients make it too, so that no other user can put a socket there between this check and the connect.
+    """
     folder = _SHARED_TEMPORARY / f"ppmq-{os.geteuid()}"
     advice = "set XDG_RUNTIME_DIR to a short path, or ServerSocket in a config"
     try:

@@ -1,12 +1,13 @@
-"""Types that tell the config reader how a setting is spelled. Duration, Size and Count are with Limits."""
+"""These types tell the config reader how a setting is spelled. Duration, Size and Count are with Limits."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
-# Both expand ~, and take an empty path as absent.
-FilePath = Annotated[str, Meta(title="file_path")]  # relative to the config file's folder
-WorkingPath = Annotated[str, Meta(title="working_path")]  # relative to the working directory, as in ppMQ
+# Both kinds of path expand ~, and take an empty path as absent.
+FilePath = Annotated[str, Meta(title="file_path")]  # It is relative to the config file's folder.
+# It is relative to the working directory, as in ppMQ.
+WorkingPath = Annotated[str, Meta(title="working_path")]
 
-Mode = Annotated[int, Meta(title="mode")]  # octal, however it is written
-CountOrDefault = Annotated[int, Meta(ge=1, title="count_or_default")]  # ppMQ files write 0 for the default
+Mode = Annotated[int, Meta(title="mode")]  # It is read as octal, however it is written.
+CountOrDefault = Annotated[int, Meta(ge=1, title="count_or_default")]  # ppMQ's files write 0 for the default.

@@ -1,4 +1,4 @@
-"""The `options` of DECLARE: a topic's or subscriber's keys of the config, as JSON. Raises ValueError."""
+"""This reads DECLARE's `options`, which are a topic's or subscriber's config keys. It raises ValueError."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,7 +46,7 @@ def _node(value: Any) -> Node:
     if isinstance(value, list | tuple):
         return SequenceNode(f"{TAG}seq", list(map(_node, value)))
     if isinstance(value, float) and value.is_integer():
-        value = int(value)  # JSON does not tell 50.0 from 50
+        value = int(value)  # JSON does not tell 50.0 from 50.
     return ScalarNode(f"{TAG}null" if value is None else f"{TAG}str", str(value))
 
 

@@ -1,4 +1,4 @@
-"""How single values are spelled. Each reader takes the text as it was typed, and raises ValueError."""
+"""These functions read single values. Each takes the text as it was typed, and may raise ValueError."""
 
 import os
 import re
@@ -47,7 +47,10 @@ def size_bytes(text: str) -> int:
 
 
 def mode(text: str) -> int:
-    """The owner's rights tell a mode from what a YAML or JSON writer makes of one: 0660 becomes 432."""
+    """Read an octal mode.
+
+    It must let the owner in, which catches a 0660 that a YAML writer turned into 432.
+    """
     found = _MODE.fullmatch(text)
     if not found or found[1][0] not in "67":
         raise ValueError(f'{quoted(text)} is not an octal mode that lets the owner in; write one like "0660"')

@@ -1,4 +1,4 @@
-"""Secrets that stay out of the config file: ${NAME} is an environment variable, and ${file:PATH} a file.
+"""Secrets can stay out of the config: ${NAME} is an environment variable, and ${file:PATH} is a file.
 
 They are looked up only by the program that needs them, so other readers of the config need no access.
 """
@@ -14,7 +14,7 @@ _FILE_BYTES = 64 << 10
 
 
 def resolve(text: str, escape: Callable[[str], str] = str) -> str:
-    """Raises ValueError, which names the reference and never quotes the text."""
+    """Fill in the text's secrets. A ValueError names the reference, and never quotes the text."""
     check(text)
     return REFERENCE.sub(lambda reference: escape(_look_up(reference)), text)
 

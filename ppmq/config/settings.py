@@ -1,4 +1,4 @@
-"""Every setting, with its type and default. docs/config.md says what each one means."""
+"""These structs give every setting its type and default. docs/config.md says what each one means."""
 
 from typing import ClassVar, Literal
 
@@ -27,7 +27,7 @@ class SubscriberSettings(Struct, frozen=True, rename="pascal"):
 
 
 class Binding(Struct, frozen=True, rename="pascal"):
-    """An entry of a topic's Subscribers. The route is a filter on route keys."""
+    """A binding is an entry of a topic's Subscribers. Its route is a filter on route keys."""
 
     shorthand: ClassVar = "Name"
 
@@ -61,7 +61,7 @@ class TopicSettings(Struct, frozen=True, rename="pascal"):
 
 
 class PatternSettings(TopicSettings, frozen=True, rename="pascal"):
-    """The options of topics that are made on first use. Its name is a filter."""
+    """A pattern gives the options of topics that are made on first use. Its name is a filter."""
 
     expire: bool = True
 
@@ -82,7 +82,7 @@ class Settings(Struct, frozen=True, rename="pascal"):
     socket_mode: Mode = 0o660
     socket_group: str | None = None
     max_disk_bytes: Size | None = None
-    min_free_bytes: Size | None = None  # None: 128 MiB, or a quarter of a smaller file system
+    min_free_bytes: Size | None = None  # None means 128 MiB, or a quarter of a smaller file system.
     auto_create: bool = False
     subscribers: tuple[SubscriberSettings, ...] = ()
     topics: tuple[TopicSettings, ...] = ()
@@ -98,5 +98,5 @@ class Settings(Struct, frozen=True, rename="pascal"):
     cluster: ClusterSettings | None = None
 
     def listeners(self) -> dict[str, tuple[ListenerSettings, ...]]:
-        """The network listeners, by their key."""
+        """Return the network listeners by their config key."""
         return {"Tcp": self.tcp, "Mqtt": self.mqtt, "Http": self.http}

@@ -1,4 +1,4 @@
-"""The URL of `Store`. No error here quotes any of it, as a typo can put the password in any part."""
+"""This parses the URL of `Store`. No error quotes any of it, as a typo can put the password in any part."""
 
 import re
 from functools import partial
@@ -17,7 +17,7 @@ KINDS = {
     "redis": "redis",
     "rediss": "redis",
 }
-_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")  # PostgreSQL takes libpq's instead
+_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")  # PostgreSQL takes libpq's options instead.
 
 
 class StoreUrl(Struct, frozen=True):
@@ -27,17 +27,17 @@ class StoreUrl(Struct, frozen=True):
     user: str | None
     password: str | None
     database: str | None
-    prefix: str  # of our tables or keys
+    prefix: str  # The names of our tables or keys begin with this.
     timeout_s: float
     options: dict[str, str]
 
     @property
     def kind(self) -> str:
-        """The name of its extra, and of its file in ppmq/storage/remote."""
+        """The kind is the name of the store's extra, and of its module under ppmq/storage."""
         return KINDS[self.scheme]
 
     def __repr__(self) -> str:
-        """Which store it is, without the credentials."""
+        """Say which store it is, without the credentials."""
         host = self.options.get("unix_socket") or self.options.get("host") or self.host or ""
         host = f"[{host}]" if ":" in host else host
         port, prefix = f":{self.port}" if self.port else "", f"?prefix={self.prefix}"
@@ -45,7 +45,7 @@ class StoreUrl(Struct, frozen=True):
         return f"{self.scheme}://{place}{'' if self.prefix == 'ppmq' else prefix}"
 
     def scrub(self, text: str) -> str:
-        """A driver's message as one line, without any secret that it repeats."""
+        """Return a driver's message as one line, without any secret that it repeats."""
         hidden = [self.password, *(value for name, value in self.options.items() if "password" in name)]
         for secret in filter(None, hidden):
             text = text.replace(secret, "***")
@@ -61,13 +61,13 @@ def check(text: str) -> None:
 
 
 def resolve(text: str) -> StoreUrl:
-    """With its secrets looked up. Those among the credentials need no escaping. Raises ValueError."""
+    """Parse the URL with its secrets filled in, or raise ValueError. Secret credentials need no escaping."""
     credentials, rest = _split(text)
     return _parse(secrets.resolve(credentials, partial(quote, safe="")) + secrets.resolve(rest))
 
 
 def _split(text: str) -> tuple[str, str]:
-    """After the @ that ends the credentials. One in a file's path is not that."""
+    """Split the URL after the @ that ends the credentials. An @ in a secret file's path does not count."""
     masked = secrets.REFERENCE.sub(lambda reference: "x" * len(reference[0]), text)
     end = masked.rfind("@") + 1
     return text[:end], text[end:]

@@ -1,4 +1,4 @@
-"""Who may do what. docs/network.md says what each setting means."""
+"""These settings say who may do what. docs/network.md says what each one means."""
 
 import re
 from base64 import b64decode, b64encode
@@ -15,7 +15,7 @@ _ITERATIONS = range(4096, 10_000_001)
 
 
 class Verifier(Struct, frozen=True):
-    """A PasswordHash: what SCRAM-SHA-256 stores of a password, written as PostgreSQL writes it."""
+    """A PasswordHash is what SCRAM-SHA-256 stores of a password, written as PostgreSQL writes it."""
 
     iterations: int
     salt: bytes
@@ -24,7 +24,7 @@ class Verifier(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Verifier":
-        """Its ValueError never quotes the text, which may be a password put there by mistake."""
+        """Parse a hash. A ValueError never quotes the text, which may be a password put there by mistake."""
         found = _VERIFIER.fullmatch(text.strip())
         if not found:
             raise ValueError("PasswordHash is not a hash; paste the whole line that `ppmq passwd` prints")
@@ -39,7 +39,8 @@ class Verifier(Struct, frozen=True):
 
 class Rights(Struct, frozen=True, kw_only=True, rename="pascal", forbid_unknown_fields=True):
     publish: tuple[str, ...] = ()
-    subscribe: tuple[str, ...] | None = None  # None: only what the queues of its subscribers hold
+    # None lets the user read only what the queues of its subscribers hold.
+    subscribe: tuple[str, ...] | None = None
     deny: tuple[str, ...] = ()
     subscribers: tuple[str, ...] = ()
     admin: bool = False
@@ -49,7 +50,7 @@ class Rights(Struct, frozen=True, kw_only=True, rename="pascal", forbid_unknown_
 class UserSettings(Rights, frozen=True):
     name: str
     password_hash: str | None = None
-    unix_user: str | None = None  # a name or a uid
+    unix_user: str | None = None  # This is a name or a uid.
 
     def __post_init__(self) -> None:
         if self.name.startswith("$"):

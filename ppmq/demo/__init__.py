@@ -1,1 +1,1 @@
-"""`ppmq demo`: a folder is scanned through a daemon that is killed halfway."""
+"""`ppmq demo` scans a folder through a daemon that is killed halfway."""

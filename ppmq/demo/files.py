@@ -1,4 +1,4 @@
-"""Finding a folder's files, and scanning one. Paths are relative, and bytes, for not all are UTF-8."""
+"""This lists a folder's files and hashes them. Paths are relative, and are bytes, as not all are UTF-8."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ _CHUNK_BYTES = 1 << 20
 @dataclass
 class Listing:
     files: list[bytes] = field(default_factory=list)
-    others: int = 0  # symlinks, FIFOs, sockets and devices
+    others: int = 0  # This counts symlinks, FIFOs, sockets and devices.
     closed_folders: int = 0
 
 
@@ -22,7 +22,7 @@ class Result(Struct):
     path: str
     type: str
     bytes: int = 0
-    sha256: str | None = None  # None if it could not be read
+    sha256: str | None = None  # This is None if the file could not be read.
 
 
 def list_files(folder: Path, left_out: set[Path]) -> Listing:
@@ -45,7 +45,7 @@ def list_files(folder: Path, left_out: set[Path]) -> Listing:
 
 
 def identity(path: bytes) -> str:
-    """A key for the file, which is short and valid text whatever its name."""
+    """Return a key for the file, which is short and valid text whatever the file's name."""
     return hashlib.sha256(path).hexdigest()[:32]
 
 

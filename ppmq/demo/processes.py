@@ -1,4 +1,4 @@
-"""The demo's daemon and workers, in a temporary folder. Leaving the `with` block ends and removes it all."""
+"""This runs the demo's daemon and workers in a temporary folder, and removes them all afterwards."""
 
 import json
 import os
@@ -30,7 +30,7 @@ class Processes:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _undisturbed():
+        with _signals_deferred():
             for name in list(self._running):
                 self.kill(name)
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -40,7 +40,7 @@ class Processes:
         self.config.write_text(json.dumps(places | settings, ensure_ascii=False), encoding="utf-8")
 
     def start(self, name: str, module: str, *arguments: str | Path) -> int:
-        with _undisturbed(), open(self.folder / f"{name}.log", "ab") as log:
+        with _signals_deferred(), open(self.folder / f"{name}.log", "ab") as log:
             process = self._running[name] = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -54,7 +54,7 @@ class Processes:
         self._running.pop(name).wait()
 
     def check(self) -> None:
-        """Raise if one has ended by itself."""
+        """Raise an Error if a process has ended by itself."""
         for name, process in self._running.items():
             if process.poll() is not None:
                 last_lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()[-5:]
@@ -64,8 +64,11 @@ class Processes:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Put off Ctrl-C and its like, so that no process is lost track of. A child would inherit a mask."""
+def _signals_deferred() -> Iterator[None]:
+    """Defer Ctrl-C and its like, so that no process is lost track of.
+
+    Handlers do that, because a child would inherit a signal mask.
+    """
     caught: list[int] = []
     handlers = {
         ending: signal.signal(ending, lambda number, _: caught.append(number)) for ending in _ENDING_SIGNALS

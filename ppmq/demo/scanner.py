@@ -1,4 +1,4 @@
-"""A worker process of the demo: `python -m ppmq.demo.scanner SOCKET FOLDER`."""
+"""This is a worker process of the demo, run as `python -m ppmq.demo.scanner SOCKET FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,8 @@ def work(socket: str, folder: Path) -> None:
         for first in jobs:
             batch = [first, *iter(lambda: jobs.get(timeout=0), None)]
             mq.publish_many("results", (_result(folder, job.data) for job in batch))
-            # Only now. After a crash before this, the jobs come again, and their results are known repeats.
+            # The acks come last. After an earlier crash the jobs come again, and the daemon drops their
+            # repeated results by idempotency key.
             for job in batch:
                 job.ack()
 

@@ -15,7 +15,7 @@ from tests.rig import PATIENCE_S, PPMQ, eventually, payloads
 
 
 def run(daemon, *words, status=0):
-    """In this process, which saves starting Python for each verb."""
+    """Run a verb in this process, which saves starting Python for each one."""
     done = CliRunner().invoke(_ppmq, [*words, "--socket", daemon.socket], catch_exceptions=False)
     assert done.exit_code == status, done.output
     return "\n".join(" ".join(line.split()) for line in done.output.splitlines())
@@ -79,7 +79,7 @@ def test_why_names_the_dial_error(serve):
 
 @contextmanager
 def on_a_terminal(daemon, *words):
-    """The running verb, and a function that answers it."""
+    """Start a verb, and provide it with a function that answers its question."""
     keyboard, terminal = pty.openpty()
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*PPMQ, *words], env=daemon.env, **pipes) as verb, open(keyboard, "wb", 0) as keys:

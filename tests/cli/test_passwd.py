@@ -14,7 +14,7 @@ def passwd(stdin):
 
 
 def scram_accepts(line, password):
-    """Raises unless a whole SCRAM exchange succeeds against this hash."""
+    """Raise unless a whole SCRAM exchange succeeds against this hash."""
     v = Verifier.parse(line.decode())
     server = ScramMechanism().make_server(lambda _: (v.salt, v.stored_key, v.server_key, v.iterations))
     client = ScramClient(["SCRAM-SHA-256"], "ann", password)

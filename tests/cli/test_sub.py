@@ -53,7 +53,8 @@ def test_what_could_not_be_written_stays_queued(serve):
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, -signal.SIGINT)])
 def test_it_follows_through_a_restart_until_it_is_told_to_stop(serve, ending, status):
     daemon = serve()
-    command = ["env", "--default-signal=INT", *PPMQ, *SUB]  # a shell's background job ignores it
+    # A shell's background job would ignore the signal.
+    command = ["env", "--default-signal=INT", *PPMQ, *SUB]
     with subprocess.Popen(command, env=daemon.env, stdout=subprocess.PIPE) as sub:
         try:
             eventually(lambda: daemon.counts()["consumers"] == 1)

@@ -1,4 +1,4 @@
-"""`ppmq worker` and `ppmq sub --exec`. What they share with any worker is tested in tests/client/worker."""
+"""These test `ppmq worker` and `ppmq sub --exec`. tests/client/worker has what all workers share."""
 
 import os
 import signal
@@ -112,7 +112,7 @@ def test_a_program_that_the_workers_own_sigterm_ends_loses_no_attempt(serve, wor
     sub = workers.spawn(daemon, [*PPMQ, *SUB, "--exec", "sh"])
     [[program]] = workers.notes(1)
     sub.send_signal(signal.SIGTERM)
-    os.kill(program, signal.SIGTERM)  # as systemd does to each process of a service
+    os.kill(program, signal.SIGTERM)  # systemd signals each process of a service like this.
     assert sub.wait(PATIENCE_S) == 0
     assert {"dead": 1, "ready": 1}.items() <= daemon.counts().items()
 

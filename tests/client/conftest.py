@@ -11,7 +11,7 @@ import ppmq.aio
 
 
 class Awaited:
-    """An object of ppmq.aio whose calls run on its loop and are waited for, so a test serves both clients."""
+    """This wraps an object of ppmq.aio and waits for its calls, so that one test serves both clients."""
 
     def __init__(self, target, loop):
         self._target, self._loop = target, loop
@@ -50,7 +50,7 @@ class Awaited:
 
 @pytest.fixture(params=["blocking", "asyncio"])
 def connect(request):
-    """`ppmq.connect`, and then `ppmq.aio.connect` in its guise."""
+    """Provide `ppmq.connect`, and then `ppmq.aio.connect` wrapped to look the same."""
     clients, loop, faults = [], asyncio.new_event_loop(), []
     loop.set_exception_handler(lambda _, context: faults.append(context))
     thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -77,7 +77,7 @@ def connect(request):
 
 
 class Relay:
-    """A loopback port in front of a real daemon, which can lose a reply as a network does."""
+    """This is a loopback port in front of a real daemon, which can lose a reply as a network does."""
 
     def __init__(self, daemon, tls=None):
         self._daemon, self._tls = daemon, tls

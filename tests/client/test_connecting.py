@@ -212,7 +212,7 @@ def test_a_cancelled_wait_loses_no_message(serve):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    """Self-signed for 127.0.0.1, with its key."""
+    """Make a self-signed certificate for 127.0.0.1, with its key."""
     if not shutil.which("openssl"):
         pytest.skip("needs the package openssl")
     path = tmp_path_factory.mktemp("tls") / "both.pem"

@@ -1,4 +1,4 @@
-"""The inbox, beside a plain dict and set."""
+"""The inbox is compared with a model made of a plain dict and set."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +13,7 @@ steps = st.tuples(
 )
 
 
-def test_messages_are_read_as_they_came_and_a_redelivery_takes_its_unread_twins_place():
+def test_messages_are_read_as_they_came_and_a_redelivery_replaces_the_unread_message():
     inbox, a, b = Inbox(), Origin("a", "e", 0), Origin("b", "e", 0)
     inbox.add(a, [Fields(5), Fields(2), Fields(7)])
     inbox.add(b, [Fields(2)])
@@ -47,8 +47,8 @@ def test_no_message_is_lost_doubled_or_held_after_it_was_settled(steps):
             unread.clear()
         else:
             if action == "ack":
-                twins = {place[2] for place in places if unread.pop(place, None) is not None}
-                assert inbox.settle(origin, offsets) == twins
+                redelivered = {place[2] for place in places if unread.pop(place, None) is not None}
+                assert inbox.settle(origin, offsets) == redelivered
             else:
                 inbox.release(origin, offsets)
             held -= places

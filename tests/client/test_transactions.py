@@ -100,7 +100,7 @@ KILLED_PRODUCER = """if True:
     [
         ("publish", "before", []),
         ("publish", "after", []),
-        ("__exit__", "before", ["kettle"]),  # the database has committed, and ppmq has not
+        ("__exit__", "before", ["kettle"]),  # The database has committed, and ppmq has not.
         ("__exit__", "after", ["kettle"]),
     ],
 )

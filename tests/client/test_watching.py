@@ -24,7 +24,7 @@ def daemon(serve):
 
 
 def take(stream, count):
-    """Messages as their payloads."""
+    """Return the events, with each message replaced by its payload."""
     events = [stream.get(PATIENCE_S) for _ in range(count)]
     return [event.payload if isinstance(event, ppmq.LoggedMessage) else event for event in events]
 
@@ -146,7 +146,7 @@ def test_retained_values_come_first_then_changes_and_all_again_after_a_restart(d
 def test_deltas_are_restored_unseen_for_text_and_bytes_at_many_addresses(daemon, connect):
     mq = connect(daemon.socket)
     watch, sent = mq.watch("t", delta=True), []
-    for turn in range(3):  # more than both sides remember
+    for turn in range(3):  # This is more than either side remembers.
         for n in (*range(450), 449, 448):
             payload = f"{turn} {n} {DOCUMENT}"
             sent.append((str(n), payload.encode() + b"\xff" if n % 2 else payload))
@@ -180,7 +180,7 @@ def test_control_reaches_those_who_watch_for_it(daemon, connect):
 
 
 def delta_watch(*frames, epoch="e", offset=5):
-    """With no socket: the daemon has accepted it, and sent these."""
+    """Make a watch with no socket, as if the daemon had accepted it and sent these frames."""
     channel = Channel(Endpoint("/a"), None)
     channel.listener = watch = Watching(channel, WatchOptions("t", "#", False, True, False, None), None)
     channel.opened()

@@ -1,4 +1,4 @@
-"""The asyncio client: `ppmq.Client`, awaited. That class describes each method."""
+"""`ppmq.aio.connect` returns the asyncio client. `ppmq.Client` describes each of its methods."""
 
 import asyncio
 import contextlib
@@ -49,14 +49,14 @@ def connect(
     cert: StrPath | None = None,
     timeout: Duration | None = 30.0,
 ) -> "Client":
-    """Await it, or use it in `async with`."""
+    """Return a client. Await it, or use it in `async with`."""
     return Client(
         find_endpoint(address, config=config, user=user, password=password, ca=ca, cert=cert), timeout
     )
 
 
 class Client:
-    """The tasks of one event loop may share it."""
+    """The tasks of one event loop may share a client."""
 
     def __init__(self, endpoint: Endpoint, timeout: Duration | None) -> None:
         self.endpoint = endpoint

@@ -1,4 +1,4 @@
-"""Drives a session with an asyncio transport."""
+"""This driver runs a channel with an asyncio transport."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class AsyncioDriver:
-    """It belongs to one event loop at a time. When that has closed, the next loop gets a new connection."""
+    """A driver belongs to one event loop. Once that loop has closed, the next one gets a new connection."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -46,7 +46,7 @@ class AsyncioDriver:
             self.pump()
 
     def pump(self) -> None:
-        """Act on what was just done to the session."""
+        """Act on what was just done to the channel."""
         channel, loop = self.channel, self._loop
         if loop is None or loop.is_closed():
             return
@@ -71,10 +71,10 @@ class AsyncioDriver:
                 _wake(waiter)
 
     def abandon(self) -> None:
-        """For a finalizer, which may run on any thread."""
+        """Have the channel closed soon. A finalizer may call this on any thread."""
         self.channel.abandoned = True
         if self._loop:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
+            with contextlib.suppress(RuntimeError):  # It is raised if the loop has closed.
                 self._loop.call_soon_threadsafe(self.pump)
 
     def _adopt_loop(self) -> None:
@@ -93,9 +93,9 @@ class AsyncioDriver:
         self.pump()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait.seconds):
-                while not wait.until():  # another task may take what this one was woken for
+                while not wait.until():  # Another task may have taken what this one was woken for.
                     waiter = asyncio.get_running_loop().create_future()
-                    if wait.call:  # there may be thousands of these, too many to ask each time
+                    if wait.call:  # Thousands of calls may be waiting, which is too many to poll.
                         wait.call.on_done = functools.partial(_wake, waiter)
                     else:
                         self._waiters[waiter] = wait.until
@@ -112,7 +112,7 @@ class AsyncioDriver:
                 self.pump()
                 await asyncio.sleep(channel.next_backoff())
         except asyncio.CancelledError:
-            channel.lost(None)  # closed, or the loop is shutting down
+            channel.lost(None)  # The channel was closed, or the loop is shutting down.
             raise
         finally:
             self._task = None
@@ -139,7 +139,7 @@ class AsyncioDriver:
             self._transport = None
 
     def reset_after_fork(self) -> None:
-        """After a fork. Closing the transport would take the socket out of the parent's epoll too."""
+        """Drop the parent's socket. Closing the transport would take it out of the parent's epoll too."""
         if self._transport and not self._transport.is_closing():
             with open(os.devnull) as nothing:
                 os.dup2(
@@ -156,7 +156,7 @@ def _wake(waiter: asyncio.Future[None], _: object = None) -> None:
 
 
 class _Connection(asyncio.Protocol):
-    """One for each connection, so that the last words of an old one cannot reach its successor."""
+    """Each connection gets its own, so that late events of an old one cannot reach its successor."""
 
     def __init__(self, driver: AsyncioDriver, ended: asyncio.Future[Exception | None]) -> None:
         self._driver = driver
@@ -190,7 +190,8 @@ class _Connection(asyncio.Protocol):
 
 
 _drivers: weakref.WeakSet[AsyncioDriver] = weakref.WeakSet()
-_inherited: list[object] = []  # kept, so that their finalizers never run in this process
+# A forked child keeps its parent's tasks and transports here, so that their finalizers never run.
+_inherited: list[object] = []
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""What the asyncio client iterates. `streams` describes each method."""
+"""These are the asyncio client's streams. `ppmq.client.sync.streams` describes each of their methods."""
 
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable
@@ -17,7 +17,7 @@ BeforeStart = Callable[[], Coroutine[None, None, None]]
 
 
 class Stream(Generic[T]):
-    """It starts when it is awaited, entered or first read."""
+    """A stream starts when it is awaited, entered or first read."""
 
     def __init__(
         self,

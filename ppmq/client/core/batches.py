@@ -1,7 +1,7 @@
-"""A stream of messages for one topic, sent as frames that are as large as the daemon's pace makes them.
+"""`publish_many` sends its messages in frames that are as large as the daemon's pace makes them.
 
 One frame is on its way while the next one fills. With two on their way, the second could be stored after the
-first was refused, and what is stored would no longer be the stream's beginning.
+first was refused, and what is stored would no longer be a prefix of the messages.
 """
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
@@ -22,9 +22,10 @@ _FEWER_MAY_PASS = (*_NO_ROOM, Code.TOO_LARGE, Code.INVALID)
 
 
 class Source:
-    """The program's messages, encoded. Their first exception ends them, and waits until all before is stored.
+    """This encodes the program's messages, and yields them in runs.
 
-    They come in runs: of one where the next might be long in coming, and of many from a list.
+    A list gives long runs. Any other iterable gives runs of one, because its next message may be slow to
+    come. The first exception ends the messages, and `result` raises it once all before it are stored.
     """
 
     def __init__(
@@ -79,6 +80,8 @@ class Source:
 
 
 class Batches:
+    """This gathers encoded messages into frames, and sends one frame at a time."""
+
     def __init__(self, channel: Channel, topic: str, fields: Reply, wait_for_room: bool) -> None:
         self._channel = channel
         self._fields = {"topic": topic, **fields}
@@ -88,13 +91,13 @@ class Batches:
         self._waiting_bytes = 0
         self._sent: list[bytes] = []
         self._call: Call | None = None
-        self._frame_messages = _FRAME_MESSAGES  # halves on a refusal, and doubles on success
-        self._backoff_seconds = 0.0  # set while there is no room
+        self._frame_messages = _FRAME_MESSAGES  # This halves on a refusal, and doubles on success.
+        self._backoff_seconds = 0.0  # This is set while the daemon has no room.
         self._no_room: Error | None = None
         self._failure: Error | None = None
 
     def add(self, run: list[bytes]) -> bool:
-        """Returns whether to run `make_room` before the next. What is added goes out with no further call."""
+        """Queue the messages for sending, and return whether to run `make_room` before adding more."""
         self._waiting += run
         self._waiting_bytes += sum(map(len, run))
         if self._call is None and not self._backoff_seconds:

@@ -1,6 +1,7 @@
-"""A conversation with the daemon that outlasts its connections. Bytes and events go in, bytes come out.
+"""A channel matches requests with replies, and outlasts its connections to the daemon.
 
-Work that waits is a generator of `Wait`s, so the blocking and the asyncio client run the same code.
+It does no I/O: a driver gives it bytes and events, and takes bytes from it. Work that waits is written as a
+generator of `Wait`s, so the blocking and the asyncio client run the same code.
 """
 
 import logging
@@ -21,41 +22,47 @@ from ppmq.protocol.errors import Code, Error, Refused
 log = logging.getLogger("ppmq.client")
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.01, 0.5
-DIAL_SECONDS, LISTED_DIAL_SECONDS = 10.0, 3.0  # the second where there are other addresses to try
+DIAL_SECONDS, LISTED_DIAL_SECONDS = 10.0, 3.0  # The second applies where there are other addresses to try.
 
 T = TypeVar("T")
 Reply = dict[str, Any]
 
 
 class Wait(NamedTuple):
-    """Resume once `until()` is true, or after `seconds`."""
+    """A generator yields this to be resumed once `until()` is true, or after `seconds`."""
 
     until: Callable[[], object]
     seconds: float | None
-    call: "Call | None" = None  # if this is all that it waits for, a driver may take its `then` and not poll
+    # If the wait is for this call alone, a driver may set its `on_done` and need not poll `until`.
+    call: "Call | None" = None
 
 
 Steps = Generator[Wait, None, T]
 
 
 class Listener(Protocol):
-    """Takes the frames that the daemon sends unasked."""
+    """A listener takes the frames that the daemon sends without being asked."""
 
     def opened(self) -> None:
-        """A connection is ready. What is submitted now goes out first."""
+        """A connection is ready. Whatever the listener submits now goes out before any other call."""
 
     def pushed(self, line: bytes) -> None: ...
 
     def lost(self, error: Error | None) -> None:
-        """The connection is gone. After an error no other follows."""
+        """The connection is gone.
+
+        If there is an `error`, the channel will not reconnect for this listener.
+        """
 
     def is_full(self) -> bool: ...
 
     def release(self) -> None:
-        """Nobody will read any more: close the session as soon as that harms nothing."""
+        """Nobody will read any more, so close the channel as soon as that harms nothing."""
 
 
 class Call:
+    """A call is one request, with its reply or its error once that has come."""
+
     __slots__ = ("error", "id", "line", "on_done", "on_wire", "raw", "repeatable", "reply", "uncertain")
 
     def __init__(
@@ -67,7 +74,7 @@ class Call:
         self.on_done = on_done
         self.raw = False  # If this is set, `reply` holds only the undecoded frame, under the key "raw".
         self.on_wire = False
-        self.uncertain = False  # an earlier sending may have taken effect
+        self.uncertain = False  # This is set if an earlier sending may have taken effect.
         self.reply: Reply | None = None
         self.error: Error | None = None
 
@@ -82,7 +89,8 @@ class _ErrorBody(Struct):
 
 class _Envelope(Struct):
     id: int | None = None
-    topic: str | None = None  # an error that names one is a watch's, and ends no connection
+    # An error that names a topic belongs to a watch, and does not end the connection.
+    topic: str | None = None
     error: _ErrorBody | None = None
 
 
@@ -90,32 +98,35 @@ _decode_envelope = json.Decoder(_Envelope).decode
 
 
 class Channel:
+    """A channel logs in on each new connection, and then resends the calls that are safe to repeat."""
+
     def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
-        self.endpoints = deque(endpoint.each())  # the one in use comes first
+        self.endpoints = deque(endpoint.each())  # The one in use comes first.
         self.endpoint = self.endpoints[0]
         self.dial_seconds = LISTED_DIAL_SECONDS if endpoint.nodes else DIAL_SECONDS
-        self.hang_up: Callable[[], None] | None = None  # a driver's, while it has a connection
+        self.hang_up: Callable[[], None] | None = None  # A driver sets this while it has a connection.
         self._heartbeat = Heartbeat(self) if endpoint.nodes else None
         self.timeout = timeout
         self.listener: Listener | None = None
         self.closed = False
-        self.abandoned = False  # set by a finalizer, which may take no lock
+        self.abandoned = False  # A finalizer sets this flag, because it must not take a lock.
         self._reset()
 
     def _reset(self) -> None:
-        self.ready = False  # connected and logged in
+        self.ready = False  # This is set while the channel is connected and logged in.
         self.timers: dict[Callable[[], None], float] = {}
         self._calls: dict[int, Call] = {}
         self._unsent: deque[Call | bytes] = deque()
         self._login: Call | None = None
         self._input = bytearray()
         self._last_id = 0
-        self._unavailable_reason: str | None = None  # why the daemon is not answering
+        self._unavailable_reason: str | None = None  # This says why the daemon is not answering.
         self._close_reason: str | None = None
         self._backoff_seconds = 0.0
-        self._permanent_failures = 0  # addresses in a row that trying again would not help
+        # This counts the addresses in a row that failed in a way that a retry cannot mend.
+        self._permanent_failures = 0
 
-    # What the work uses
+    # Commands and server streams use the methods below.
 
     def submit(self, frame: Reply, repeatable: bool, on_done: Callable[[Call], None] | None = None) -> Call:
         if self.closed:
@@ -132,7 +143,7 @@ class Channel:
             self._unsent.append(encode(frame) + b"\n")
 
     def withdraw(self, call: Call) -> None:
-        """Stop caring for it. If it has not gone out, it never will."""
+        """Forget the call. If it has not gone out yet, it never will."""
         if self._calls.pop(call.id, None) and call in self._unsent:
             self._unsent.remove(call)
 
@@ -158,7 +169,7 @@ class Channel:
         self._disconnect(Closed("the connection is closed"))
 
     def can_fail_over(self) -> bool:
-        """It is listening for an answer, and another connection could carry on with all that it has asked."""
+        """Return whether the channel is reading, and another connection could repeat every call under way."""
         return self.wants_input() and all(call.repeatable for call in self._calls.values() if call.on_wire)
 
     def fail_over(self, reason: str) -> None:
@@ -166,7 +177,7 @@ class Channel:
         if self.hang_up:
             self.hang_up()
 
-    # What a driver uses
+    # A driver uses the methods below.
 
     def wants_connection(self) -> bool:
         return not self.closed and bool(self._calls or self.listener or self.timers)
@@ -175,12 +186,12 @@ class Channel:
         return bool(self._calls) or not (self.listener and self.listener.is_full())
 
     def next_backoff(self) -> float:
-        """Seconds to wait before trying again. They grow until the daemon accepts something."""
+        """Return the seconds to wait before a retry. They grow until the daemon answers a call."""
         self._backoff_seconds = longer_backoff(self._backoff_seconds)
         return self._backoff_seconds
 
     def tick(self) -> float | None:
-        """Do what is due, and return when to call again, by the monotonic clock."""
+        """Run the timers that are due, and return when the next one is, by the monotonic clock."""
         if self.abandoned and not self.closed:
             if self.listener:
                 self.listener.release()
@@ -205,7 +216,11 @@ class Channel:
         self._unsent.append(self._login)
 
     def take_output(self) -> bytes:
-        """Only when the last has been written, so that a daemon that does not read piles up nothing here."""
+        """Return the bytes to send next.
+
+        Call this only once the last output is written, so that nothing piles up for a daemon that does not
+        read.
+        """
         lines = []
         while self._unsent:
             item = self._unsent.popleft()
@@ -215,7 +230,7 @@ class Channel:
         return b"".join(lines)
 
     def received(self, data: bytes) -> None:
-        """Raises an Error if this connection is of no use; the driver then ends it and calls `lost`."""
+        """Take bytes from the socket. If this raises, the driver must end the connection and call `lost`."""
         if self._heartbeat and data:
             self._heartbeat.heard()
             self._permanent_failures = 0
@@ -231,7 +246,7 @@ class Channel:
             raise Unavailable(f"what answers at {self.endpoint.address} is no ppmq daemon: {error}") from None
 
     def lost(self, cause: Exception | None) -> None:
-        """A connection ended, or could not be made."""
+        """Record that a connection ended, or could not be made."""
         self.hang_up = None
         if self._heartbeat:
             self._heartbeat.stop()
@@ -241,7 +256,7 @@ class Channel:
             self.endpoint = self.endpoints[0]
 
     def reset_after_fork(self) -> None:
-        """After a fork: forget all work, without a word to the daemon."""
+        """Forget all work in a forked child, and send nothing to the daemon about it."""
         self._reset()
         if self.listener:
             self.listener.lost(Closed("this belongs to the parent process; make a new one after a fork"))
@@ -307,7 +322,10 @@ class Channel:
             self._unsent += [call for call in self._calls.values() if not call.on_wire and call not in unsent]
 
     def _on_closing_error(self, refusal: _ErrorBody) -> None:
-        """The daemon is ending the connection. A frame that was too large would only end the next one too."""
+        """Record why the daemon is ending the connection.
+
+        A frame that was too large fails now, because resending it would only end the next connection too.
+        """
         self._close_reason = refusal.message
         sent = [call for call in self._calls.values() if call.on_wire]
         if refusal.code == Code.TOO_LARGE and sent:
@@ -344,7 +362,7 @@ def longer_backoff(backoff_seconds: float) -> float:
 
 
 def _is_permanent(cause: Exception | None, endpoint: Endpoint) -> bool:
-    """Trying again would not help."""
+    """Return whether a retry would fail in the same way."""
     if not has_tls(endpoint):
         return isinstance(cause, PermissionError)
     import ssl

@@ -1,4 +1,4 @@
-"""The protocol's commands, as steps that either client runs."""
+"""Each function here runs a command of the protocol, as steps that either client can drive."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ from ppmq.client.messages import (
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Ack
 
-# Sent twice, these do no more than once.
+# These commands are idempotent, so they may be resent after a lost connection.
 _REPEATABLE = frozenset(
     {"ACQUIRE", "ADVANCE", "BIND", "COMMIT", "DEAD", "DECLARE", "EXTEND", "FINISH", "HISTORY"}
     | {"PAUSE", "PEEK", "PRESENCE", "PRODUCER", "READ", "RELEASE", "RESUME", "ROLLBACK"}
@@ -66,7 +66,7 @@ def publish(channel: Channel, topic: str, payload: Payload, options: FrameOption
     frame = {"topic": topic, "messages": [message], "receipt": unique_name(), **fields}
     call = channel.submit(frame, repeatable=True)
     reply = yield from channel.result(call)
-    # After a resend, what the daemon already had is most likely this very call.
+    # If the call was resent, the duplicate that the daemon found is most likely this very call.
     return Published(
         reply["epoch"], reply["offsets"][0], bool(reply.get("duplicates")) and not call.uncertain
     )
@@ -75,7 +75,7 @@ def publish(channel: Channel, topic: str, payload: Payload, options: FrameOption
 def declare(
     channel: Channel, topic: str | None, subscriber: str | None, options: Mapping[str, Any]
 ) -> Steps[None]:
-    """With both names, each option goes to the one that has it."""
+    """Declare a topic, a subscriber or both. With both, each option goes to the one that it belongs to."""
     of_topic: dict[str, Any] = {}
     of_subscriber: dict[str, Any] = {}
     for key, value in _as_config(options).items():
@@ -130,7 +130,7 @@ def queue_stats(stats: Reply, name: str) -> Reply:
 
 
 def _as_config(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords as the config spells them, and durations as its text."""
+    """Return the keywords as the config spells them, with durations as text."""
     spelled = {}
     for name, value in options.items():
         key = "".join(word[:1].upper() + word[1:] for word in name.split("_"))

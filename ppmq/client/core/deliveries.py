@@ -1,4 +1,4 @@
-"""A subscription: the messages that have arrived, those that the program holds, and their acks."""
+"""A subscription tracks the messages that have arrived, those that the program holds, and their acks."""
 
 import math
 from collections.abc import Sequence
@@ -42,12 +42,13 @@ class Deliveries(ServerStream[Delivery]):
         self._max_in_flight = max_in_flight
         self._connection = 0
         self._inbox = Inbox()
-        # Acked after their connection was lost, so they will come again.
+        # These messages were acked after their connection was lost, so the daemon will deliver them again.
         self._acked_while_lost: set[MessageRef] = set()
         self._acks: dict[tuple[str, str], list[int]] = {}
         self._acks_sent_at = 0.0
-        self._unconfirmed: Reply | None = None  # the last frame of acks
-        self._unconfirmed_since = 0  # the connection of the oldest unconfirmed ack's message
+        self._unconfirmed: Reply | None = None  # This is the last frame of acks that was sent.
+        # This is the number of the connection that brought the oldest message with an unconfirmed ack.
+        self._unconfirmed_since = 0
         self._finishing = False
 
     def opening(self) -> Reply:
@@ -74,7 +75,7 @@ class Deliveries(ServerStream[Delivery]):
         return [first, *self._inbox.pop_many(limit - 1)]
 
     def ack(self, origin: Origin, offset: int) -> bool:
-        """Returns whether the driver has work. Only acks in quick succession wait for each other."""
+        """Record an ack, and return whether the driver has work. Acks in quick succession share a frame."""
         first = not self._acks
         self._record_acks(origin, (offset,))
         if self.channel.abandoned and not self._inbox.holds_any():
@@ -88,7 +89,7 @@ class Deliveries(ServerStream[Delivery]):
         return True
 
     def ack_many(self, messages: Sequence["DeliveredMessage[Any]"]) -> None:
-        """A frame for each delivery, which is small and the cheapest for the daemon."""
+        """Send a frame of acks for each delivery, which is small and is the cheapest for the daemon."""
         are_messages = all(issubclass(kind, DeliveredMessage) for kind in set(map(type, messages)))
         if not (are_messages and set(map(_stream_of, messages)) <= {self}):
             raise Refused(Code.INVALID, "ack_many takes messages of this subscription; none was acknowledged")
@@ -146,7 +147,7 @@ class Deliveries(ServerStream[Delivery]):
             self.channel.close()
             return
         self._send_acks()
-        # Handed back for free, a message that crashes its program would do so for ever.
+        # A message that crashes its program must lose an attempt, or it would be redelivered for ever.
         held = self._inbox.held() if isinstance(reader_error, Exception) else []
         if len(held) == 1:
             topic, epoch, offset = held[0]
@@ -155,8 +156,9 @@ class Deliveries(ServerStream[Delivery]):
                     "NACK", topic=topic, epoch=epoch, keys=[offset], reason=type(reader_error).__name__
                 )
             )
-        # Of several, any may be to blame. So only confirm the acks, and leave as a killed worker does: the
-        # daemon then tries each alone, where a NACK of all would bury the others with the guilty one.
+        # If several are held, any of them may be the cause. So confirm the acks, and disconnect as a killed
+        # worker does. The daemon then retries each alone, whereas a NACK of all could make dead letters of
+        # the harmless ones too.
         last = {} if len(held) > 1 else self._command("UNSUBSCRIBE")
         self.channel.submit(last, repeatable=False, on_done=lambda _: self.channel.close())
 
@@ -180,7 +182,7 @@ class Deliveries(ServerStream[Delivery]):
             raise self._error
 
     def _request_on_message(self, origin: Origin, offset: int, command: str, **fields: Any) -> Steps[Reply]:
-        """Once its connection is lost, the message may be another worker's, and is left alone."""
+        """Send a command about one message, unless its connection is lost and another worker may have it."""
         self._check_open()
         if origin.connection != self._connection:
             return {}
@@ -196,7 +198,7 @@ class Deliveries(ServerStream[Delivery]):
         return call.reply or {}
 
     def _ack_again(self, origin: Origin, offset: int) -> bool:
-        """If it was acked after its connection was lost."""
+        """If the message was acked after its connection was lost, ack it again and return True."""
         if (ref := (origin.topic, origin.epoch, offset)) not in self._acked_while_lost:
             return False
         self._acked_while_lost.remove(ref)
@@ -230,7 +232,7 @@ class Deliveries(ServerStream[Delivery]):
 
 
 class DeliveredMessage(StoredMessage, Generic[D]):
-    """What the blocking and the asyncio `Message` share."""
+    """This is the base of the blocking and the asyncio `Message`."""
 
     __slots__ = ("_driver", "_origin", "_server_stream")
 

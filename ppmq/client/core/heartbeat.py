@@ -1,4 +1,4 @@
-"""Notices a node that has frozen. Its kernel keeps the connection alive, so only its silence shows it."""
+"""A heartbeat notices a frozen node. Its kernel keeps the connection alive, so only silence shows it."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,10 @@ _SILENT_BEATS = 4
 
 
 class Heartbeat:
-    """For a session with other addresses. It counts beats, so time for which we were stopped is none."""
+    """It makes a channel with several addresses leave one that stays silent.
+
+    It counts beats and not seconds, so the time for which this process was stopped does not count.
+    """
 
     def __init__(self, channel: "Channel") -> None:
         self._channel = channel
@@ -31,9 +34,10 @@ class Heartbeat:
         channel = self._channel
         self._silences = self._silences + 1 if channel.can_fail_over() else 0
         if self._silences == 2:
-            channel.send({"id": 0})  # no call has that number
+            channel.send({"id": 0})  # No call has this id, so the reply is only a sign of life.
         if self._silences <= self._allowed_silences:
             channel.call_later(BEAT_SECONDS, self._beat)
             return
-        self._allowed_silences *= 2  # our frame may just take that long to send, or to answer
+        # The next node gets longer, as our frame may just be slow to send or to answer.
+        self._allowed_silences *= 2
         channel.fail_over("it does not answer")

@@ -1,4 +1,4 @@
-"""A topic's history, fetched a page at a time as it is read."""
+"""A topic's history is fetched in parts, as the program reads it."""
 
 from msgspec import convert
 
@@ -11,7 +11,7 @@ from ppmq.protocol.errors import Code, Error, Refused
 
 
 class History(QueuedServerStream[LoggedMessage]):
-    """It ends where the history did when it began, however fast the topic grows."""
+    """This stream ends where the history ended at its start, however fast the topic grows."""
 
     def __init__(
         self, channel: Channel, topic: str, since: Since | None, limit: int | None, reverse: bool, route: str
@@ -49,13 +49,13 @@ class History(QueuedServerStream[LoggedMessage]):
 
     def refused(self, error: Error) -> None:
         lost = isinstance(error, Refused) and error.code == Code.POSITION_LOST
-        # Going backwards, what was trimmed meanwhile is the rest of the history.
+        # In reverse, a lost position only means that the rest of the history was trimmed meanwhile.
         super().refused(
             Closed("the history has ended") if lost and self._reverse and self._last_offset else error
         )
 
     def buffer(self, line: bytes) -> None:
-        """Nothing comes unasked."""
+        """Do nothing, because the daemon pushes no frames for a history."""
 
     def get(self, timeout: float | None) -> Steps[LoggedMessage | None]:
         yield from self.start()
@@ -76,7 +76,7 @@ class History(QueuedServerStream[LoggedMessage]):
         return super().close(reader_error)
 
     def _fetch(self, timeout: float | None) -> Steps[bool]:
-        """Ask for the next page, which may be empty, and return whether an answer came in time."""
+        """Ask for the next part, which may be empty, and return whether an answer came in time."""
         if self.channel.ready and not self.is_opening():
             self.opened()
         before = self._since

@@ -1,4 +1,4 @@
-"""The messages that one connection has brought: those still unread, and those that the program holds."""
+"""An inbox tracks the messages of one connection, both the unread ones and those that the program holds."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,19 +13,20 @@ _offset_of = attrgetter("offset")
 
 
 class Origin(Struct, frozen=True, eq=False, gc=False):
-    """One delivery's frame."""
+    """This identifies the frame in which messages were delivered."""
 
     topic: str
     epoch: str
-    connection: int  # counts the subscription's connections; a message is in flight only on its own
+    # This numbers the subscription's connections. A message is in flight only on the one that brought it.
+    connection: int
 
 
 Delivery = tuple[Origin, Fields]
-MessageRef = tuple[str, str, int]  # topic, epoch and offset
+MessageRef = tuple[str, str, int]  # These are the topic, the epoch and the offset.
 
 
 class _OffsetIndex(Struct, gc=False):
-    """The messages of one log, by offset."""
+    """This indexes the messages of one topic and epoch by their offsets."""
 
     unread: dict[int, Fields] = {}
     held: set[int] = set()
@@ -34,12 +35,13 @@ class _OffsetIndex(Struct, gc=False):
 class Inbox:
     def __init__(self) -> None:
         self.unread = 0
-        self._indexes: dict[tuple[str, str], _OffsetIndex] = {}  # none is empty
-        # As they came. One that was settled unread keeps its place, which its redelivery may take.
+        self._indexes: dict[tuple[str, str], _OffsetIndex] = {}  # An index is removed once it is empty.
+        # This is the order of arrival. A message that was acked unread keeps its position, and its redelivery
+        # may take that position.
         self._order: deque[tuple[Origin, _OffsetIndex, deque[int]]] = deque()
 
     def add(self, origin: Origin, messages: list[Fields]) -> None:
-        """A redelivery replaces its unread twin."""
+        """Add delivered messages. A redelivery replaces the unread message with the same offset."""
         if not messages:
             return
         index = self._indexes.setdefault((origin.topic, origin.epoch), _OffsetIndex())
@@ -50,7 +52,7 @@ class Inbox:
         index.unread |= arrived
 
     def pop(self) -> Delivery:
-        """The first unread one, which is then held."""
+        """Return the first unread message, which the program then holds."""
         while True:
             origin, index, offsets = self._order[0]
             offset = offsets.popleft()
@@ -88,7 +90,7 @@ class Inbox:
                 del self._indexes[log]
 
     def settle(self, origin: Origin, offsets: Sequence[int]) -> set[int]:
-        """Like `let_go`, and drops their unread twins. Returns those."""
+        """Release acked messages, drop their unread redeliveries, and return the offsets of those."""
         index, redelivered = self._indexes.get((origin.topic, origin.epoch)), set()
         if index and not index.unread.keys().isdisjoint(offsets):
             redelivered = {offset for offset in offsets if index.unread.pop(offset, None)}

@@ -1,4 +1,7 @@
-"""Standing requests, whose answers the daemon pushes. Each has its own session, and renews itself on it."""
+"""A server stream is a standing request, whose answers the daemon pushes.
+
+Each one has a channel of its own, and repeats its request whenever that channel reconnects.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,7 +15,7 @@ from ppmq.protocol.errors import Error
 
 T = TypeVar("T")
 
-_UNREAD_BYTES = 16 << 20  # past this the socket is not read, until the program has caught up
+_UNREAD_BYTES = 16 << 20  # Past this much, the socket is not read until the program has caught up.
 _CLOSING_SECONDS = 5.0
 
 
@@ -26,7 +29,7 @@ class ServerStream(ABC, Generic[T]):
 
     @abstractmethod
     def opening(self) -> Reply:
-        """The frame that starts it, on each connection."""
+        """Return the frame that starts the stream on each connection."""
 
     @abstractmethod
     def buffer(self, line: bytes) -> None: ...
@@ -48,11 +51,11 @@ class ServerStream(ABC, Generic[T]):
         return self._opening is not None and not self._opening.is_done()
 
     def finish(self, reader_error: BaseException | None = None) -> None:
-        """Begin to close the session. `blame` is the exception that ended the reader."""
+        """Begin to close the channel. `reader_error` is the exception that ended the program's reading."""
         self.channel.close()
 
     def confirm_acks(self) -> Steps[None]:
-        """Wait until the daemon knows all that the reader has done."""
+        """Wait until the daemon has confirmed all acks that the program has made on this stream."""
         yield from ()
 
     def start(self) -> Steps[None]:
@@ -65,7 +68,7 @@ class ServerStream(ABC, Generic[T]):
             raise error
 
     def poll(self) -> T | None:
-        """The next item, if that needs no word with the driver."""
+        """Return the next item if it can be had without running the driver, and otherwise None."""
         return self.pop() if self.has_more() and not self._error and not self.is_full() else None
 
     def get(self, timeout: float | None) -> Steps[T | None]:
@@ -86,7 +89,7 @@ class ServerStream(ABC, Generic[T]):
             self.channel.close()
             self._error = self._error or Closed("the connection is closed")
 
-    # As the session's listener
+    # The channel calls the methods below on its listener.
 
     def opened(self) -> None:
         self._opening = self.channel.submit(self.opening(), repeatable=True, on_done=self._answered)
@@ -122,7 +125,7 @@ def server_stream_of(channel: Channel) -> ServerStream[Any] | None:
 
 
 class QueuedServerStream(ServerStream[T]):
-    """What has arrived stays good when the connection is lost."""
+    """This stream keeps the items that have arrived, even when its connection is lost."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
@@ -136,13 +139,13 @@ class QueuedServerStream(ServerStream[T]):
 
 
 class Drop(Struct, frozen=True):
-    """Messages that a queue gave up."""
+    """This event says that a queue gave up some messages."""
 
     topic: str
     subscriber: str
     reason: str
     offsets: list[int]
-    missed: int = 0  # events before this one that the watcher was too slow for
+    missed: int = 0  # This counts the earlier events that the watcher was too slow to get.
 
 
 class _DropsFrame(Struct):

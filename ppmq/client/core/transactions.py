@@ -1,4 +1,4 @@
-"""Prepared publishes, and the daemon's questions about those that were left undecided."""
+"""A transaction prepares publishes and then commits them. The daemon checks back on undecided ones."""
 
 import os
 import sys
@@ -18,8 +18,8 @@ C = TypeVar("C")
 
 
 def group_of(check: Callable[..., object]) -> str:
-    """A name for the function that is the same in the program's next run."""
-    check = getattr(check, "func", check)  # a functools.partial
+    """Return a name for the function that stays the same in the program's next run."""
+    check = getattr(check, "func", check)  # This unwraps a functools.partial.
     named = check if hasattr(check, "__qualname__") else type(check)
     if named.__qualname__.endswith("<lambda>"):
         raise Refused(Code.INVALID, "a lambda has no name to make a group of; pass group=")
@@ -30,7 +30,7 @@ def group_of(check: Callable[..., object]) -> str:
 
 
 class Prepared:
-    """One transaction. It is in `running` while its block runs, so this client gives no verdict on it."""
+    """This is one transaction. While its block runs its id is in `running`, and checks of it are ignored."""
 
     def __init__(
         self, channel: Channel, running: set[str], group: str | None, timeout: Duration | None
@@ -76,7 +76,7 @@ class Prepared:
 
 
 def decide(channel: Channel, transaction: str, verdict: object) -> Steps[None]:
-    """A failure is only logged, for the daemon will ask again."""
+    """Commit or roll back as the verdict says. A failure is only logged, as the daemon will ask again."""
     if verdict is None:
         return
     if verdict not in (True, False):
@@ -94,7 +94,7 @@ class _CheckFrame(Struct):
 
 
 class TransactionChecks(QueuedServerStream[str], Generic[C]):
-    """The ids of a group's transactions that timed out, and the function that knows their fate."""
+    """This stream yields the ids of a group's transactions that timed out, for `check` to decide."""
 
     def __init__(self, channel: Channel, group: str, running: set[str], check: C) -> None:
         super().__init__(channel)

@@ -1,4 +1,4 @@
-"""A watch: it follows topics live, and after any break asks for what it missed, or says that it is lost."""
+"""A watch follows topics live. After a break it asks for what it missed, or reports that as lost."""
 
 import binascii
 from collections import deque
@@ -65,11 +65,14 @@ class Watching(QueuedServerStream[Event]):
         if options.retained and since is not None:
             raise Refused(Code.INVALID, "give retained or since, not both: no log has the removals")
         self._options = options
-        self._position = position_of(since)  # of the last message; None where that is no way to resume
+        # This is the position of the last message, or None if the watch cannot resume from a position.
+        self._position = position_of(since)
         self._has_begun = False
         self._bases: deltas.Bases[int] = deltas.Bases()
-        self._unrestored: deque[tuple[LoggedMessage, _Fields]] = deque()  # those of `_items` that came live
-        self._present: dict[str, Identity] | None = None  # by client, where the daemon lists them
+        # These are the unread live messages, whose payloads may still be deltas.
+        self._unrestored: deque[tuple[LoggedMessage, _Fields]] = deque()
+        # These are the topic's watchers by client id, or None if the daemon does not list them.
+        self._present: dict[str, Identity] | None = None
 
     def opening(self) -> Reply:
         fields = {name: getattr(self._options, name) for name in WatchOptions.__struct_fields__}
@@ -95,10 +98,11 @@ class Watching(QueuedServerStream[Event]):
 
     def buffer(self, line: bytes) -> None:
         if self.is_opening():
-            return  # of the watch that is being replaced
+            return  # The frame belongs to the watch that is being replaced.
         frame = _decode(line)
         if frame.error and (self._position or self._options.retained):
-            self.opened()  # the history may have it all, if only presence or the store's state was lost
+            # The history may still have every message, if only presence or the store's state was lost.
+            self.opened()
         elif frame.error or frame.missed:
             self._items.append(Lost(frame.topic))
         if frame.messages:
@@ -113,13 +117,16 @@ class Watching(QueuedServerStream[Event]):
             self._leave(frame.topic, frame.leave)
 
     def pop(self) -> Event:
-        """A delta is restored only now: whole, the unread ones could take thousands of times the room."""
+        """Return the next event, and restore its payload if that is a delta.
+
+        Restoring on arrival could make the unread messages take thousands of times the memory.
+        """
         event = super().pop()
         if self._unrestored and self._unrestored[0][0] is event:
             message, fields = self._unrestored.popleft()
             if not self._restore(message.topic, fields):
                 if self.channel.ready and not self.is_opening():
-                    self.opened()  # a new watch starts with whole payloads
+                    self.opened()  # A new watch starts with whole payloads.
                 return Lost(message.topic)
         return event
 
@@ -133,7 +140,7 @@ class Watching(QueuedServerStream[Event]):
             self._position = Position(epoch, frame.messages[-1].offset)
 
     def _restore(self, topic: str, fields: _Fields) -> bool:
-        """Make the payload whole, and the base of the next. False if its own base is not here."""
+        """Restore the payload, and keep it as the next delta's base. Return False if its base is missing."""
         where = (topic, fields.route_key or "")
         base = self._bases.take(where)
         if fields.delta is None:
@@ -149,7 +156,7 @@ class Watching(QueuedServerStream[Event]):
         return True
 
     def _sync_presence(self, clients: list[Identity]) -> None:
-        """Tell of those who came and went while there was no watch."""
+        """Report the watchers that joined or left while this watch was disconnected."""
         self._present, there = self._present or {}, {who.client for who in clients}
         for who in [who for who in self._present.values() if who.client not in there]:
             self._leave(self._options.topic, who)

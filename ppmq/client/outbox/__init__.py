@@ -1,1 +1,1 @@
-"""`ppmq.Outbox`: `publisher` puts messages into a `spool` on disk, and a `courier` thread sends them on."""
+"""`ppmq.Outbox` is in `publisher`. It puts messages in a `spool` on disk, and a `relay` sends them on."""

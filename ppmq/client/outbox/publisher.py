@@ -1,4 +1,4 @@
-"""The outbox as a program uses it."""
+"""This is the outbox as a program uses it."""
 
 import math
 import os
@@ -21,7 +21,7 @@ _decode_message = json.Decoder(frames.Message).decode
 
 
 class Outbox:
-    """Publishes by way of a folder, so the daemon need not be up. Messages reach it in order, and once.
+    """An outbox publishes through a folder, so the daemon need not be up. Messages arrive in order, and once.
 
     Threads may share it, it survives a fork, and any number of processes may open one folder.
     """
@@ -33,28 +33,28 @@ class Outbox:
         self._start_relay()
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[Options]) -> None:
-        """Returns once the message is on this host's disk."""
+        """Publish a message, and return once it is on this host's disk."""
         message = Outgoing(payload, **options)._encoded
         _check(topic, message)
         relay = self._own_relay()
         self._spool.put(topic, message)
-        with fork_lock():  # so that a signal handler sees that it interrupts this
+        with fork_lock():  # The lock lets a signal handler see that it has interrupted this.
             relay.wake()
 
     def flush(self, timeout: Duration | None = None) -> bool:
-        """Wait until all that waits now is with the daemon, or set aside. False after `timeout`."""
+        """Wait until all that waits now is with the daemon or set aside. Return False after `timeout`."""
         return self._own_relay().wait(math.inf if timeout is None else seconds(timeout), math.inf)
 
     def pending(self) -> int:
-        """How many messages wait, of all processes."""
+        """Return how many messages wait in the folder, from all processes."""
         return self._spool.count()
 
     def refused(self, limit: int = 100) -> list[StoredMessage]:
-        """The oldest messages that the daemon turned down for good, each with its `reason`."""
+        """List the oldest messages that the daemon has refused for good, each with its `reason`."""
         return [_as_stored_message(entry, reason) for entry, reason in self._spool.refused(limit)]
 
     def retry_refused(self) -> int:
-        """Queue them again, behind what waits, and return how many."""
+        """Queue the refused messages again, behind those that wait, and return how many there were."""
         relay = self._own_relay()
         count = self._spool.clear_refused(requeue=True)
         relay.wake()
@@ -64,7 +64,10 @@ class Outbox:
         return self._spool.clear_refused(requeue=False)
 
     def close(self) -> None:
-        """Sends on for a few seconds, if the daemon takes messages. The rest stays in the folder."""
+        """Close it, after sending for a few more seconds if the daemon is up.
+
+        The rest stays in the folder.
+        """
         self._is_closed = True
         if interrupts_use():
             self._relay.abandon()
@@ -79,7 +82,7 @@ class Outbox:
         self.close()
 
     def _own_relay(self) -> OutboxRelay:
-        """No thread survives a fork."""
+        """Return this process's relay. A forked child starts its own, as no thread survives a fork."""
         with fork_lock():
             if self._is_closed:
                 raise Closed("the outbox is closed")
@@ -93,7 +96,7 @@ class Outbox:
 
 
 def _check(topic: str, message: bytes) -> None:
-    """What no daemon would take is refused now, while the caller can hear of it."""
+    """Refuse what no daemon would take, while the caller can still be told."""
     if not isinstance(topic, str):
         raise Refused(Code.INVALID, f"a topic is a name, not {quoted(topic)}")
     try:

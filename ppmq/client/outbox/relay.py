@@ -1,4 +1,4 @@
-"""The thread that takes an outbox's messages to the daemon. Each process that uses the outbox has one."""
+"""A relay is the thread that sends an outbox's messages to the daemon. Each process has its own."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ log = logging.getLogger("ppmq.outbox")
 
 _ROUND_MESSAGES = 500
 _ROUND_BYTES = 512 << 10
-_IDLE_POLL_SECONDS = 1.0  # for what a process has left that no longer runs
+_IDLE_POLL_SECONDS = 1.0  # Polling finds the messages that an ended process has left.
 _LOCK_RETRY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _STALL_SECONDS, _CLOSING_SECONDS = 0.5, 5.0
@@ -34,7 +34,8 @@ class OutboxRelay:
         self._mq = connect(endpoint)
         self._wakeup = threading.Event()
         self._stopped = threading.Event()
-        self._confirmed: Row | None = None  # the last one that the daemon has and the spool still holds
+        # This is the last row that the daemon has confirmed and the spool still holds.
+        self._confirmed: Row | None = None
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._run, name="ppmq-outbox", daemon=True)
         _relays.add(self)
@@ -44,11 +45,14 @@ class OutboxRelay:
         self._wakeup.set()
 
     def abandon(self) -> None:
-        """End once the messages have left. For a finalizer or a signal handler, so it takes no lock."""
+        """Have the thread end once all is sent.
+
+        It takes no lock, so a finalizer or signal handler may call it.
+        """
         self._is_abandoned = True
 
     def wait(self, within_seconds: float, stall_seconds: float) -> bool:
-        """Whether all that waits now has left, through any process's courier."""
+        """Wait until some process's relay has sent all that waits now, and return whether that happened."""
         self.wake()
         began = moved = time.monotonic()
         first, goal = self._spool.span() or (0, 0)
@@ -82,20 +86,22 @@ class OutboxRelay:
             _relays.discard(self)
 
     def _serve(self) -> None:
-        pause_seconds = 0.0  # set while it fails
+        pause_seconds = 0.0  # This is set while sending fails.
         while not self._stopped.is_set():
             self._wakeup.clear()
-            is_abandoned = self._is_abandoned  # read first, so that the round sees its last message
+            # This is read before the round, so that the round sees the last message.
+            is_abandoned = self._is_abandoned
             try:
                 rest_seconds = self._round()
-            except (Error, OSError, RuntimeError) as error:  # it may be out of descriptors or threads
+            # The process may be out of descriptors or threads.
+            except (Error, OSError, RuntimeError) as error:
                 if not pause_seconds and not self._stopped.is_set():
                     log.warning("the outbox in %r waits: %s", str(self._spool.folder), error)
                 pause_seconds = min(max(2 * pause_seconds, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
                 self._stopped.wait(pause_seconds)
             else:
                 pause_seconds = 0.0
-                if is_abandoned and rest_seconds:  # nothing is left, or another courier is at it
+                if is_abandoned and rest_seconds:  # Nothing is left, or another relay is sending it.
                     return
                 if not self._stopped.is_set():
                     self._wakeup.wait(rest_seconds)
@@ -116,7 +122,7 @@ class OutboxRelay:
         return 0
 
     def _send(self, rows: list[Row]) -> None:
-        """A refused frame is halved, until what fits is stored and the one at fault stands alone."""
+        """Send the rows. A refused frame is halved until what fits is stored and the bad message is alone."""
         first, messages = rows[0].entry, [Raw(row.entry.message) for row in rows]
         try:
             self._mq.request(
@@ -134,7 +140,7 @@ class OutboxRelay:
             self._confirmed = rows[-1]
 
     def _set_aside(self, row: Row, refusal: Refused) -> None:
-        self._mq.request(None)  # this raises too if the login is at fault, and not the message
+        self._mq.request(None)  # This raises too if the login is at fault, and not the message.
         self._spool.set_aside(row, str(refusal))
         log.error(
             "the outbox in %r has set aside a message for %s, which Outbox.refused lists: %s",
@@ -159,7 +165,7 @@ def _close_all() -> None:
 
 
 def _frames(rows: list[Row]) -> Iterator[list[Row]]:
-    """A frame has one topic and one producer, and numbers without a gap."""
+    """Group the rows into frames, each with one topic, one producer and consecutive sequence numbers."""
     frame: list[Row] = []
     for row in rows:
         if frame and not _follows(row.entry, frame[-1].entry):

@@ -1,4 +1,4 @@
-"""An outbox's folder: the messages that wait, and those that the daemon has refused."""
+"""A spool is an outbox's folder. It holds the messages that wait, and those that the daemon has refused."""
 
 import contextlib
 import fcntl
@@ -22,12 +22,12 @@ _SHRINK_BYTES = 16 << 20
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """It carries its own sequence number, because a restored or new folder gives out row ids again."""
+    """An entry carries its own sequence number, because a restored or new folder reuses row ids."""
 
     producer: str
     sequence: int
     topic: str
-    message: bytes  # as it goes into a frame
+    message: bytes  # It is encoded as it goes into a frame.
 
 
 class Row(NamedTuple):
@@ -39,7 +39,10 @@ _decode = msgpack.Decoder(Entry).decode
 
 
 class _Queue(SQLiteQueue):
-    """persist-queue's, with a second table that changes in one transaction with it."""
+    """This is persist-queue's queue, with a table of refused messages that shares its transactions.
+
+    It uses `_putter`, `_table_name` and `_count`, which are private. So pyproject.toml caps the version.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(
@@ -57,7 +60,7 @@ class _Queue(SQLiteQueue):
         )
 
     def _count(self) -> int:
-        """Its count cannot see other processes, so it is not worth a scan at each opening."""
+        """Skip the base class's scan at each opening, because its count cannot see other processes anyway."""
         return 0
 
     def after(self, number: int) -> Row | None:
@@ -75,8 +78,16 @@ class _Queue(SQLiteQueue):
         return self.sql.execute(query).fetchall()[0][0]
 
 
-# Held around each use of SQLite, whose connections and locks must not cross a fork.
+class _ThreadState(threading.local):
+    """Each flag is set from before the thread takes `_lock` until after it has released it."""
+
+    is_using = False
+    is_forking = False
+
+
+# This lock is held around each use of SQLite, whose connections and locks must not cross a fork.
 _lock = threading.RLock()
+_this_thread = _ThreadState()
 _spools: "weakref.WeakSet[Spool]" = weakref.WeakSet()
 
 
@@ -95,14 +106,15 @@ class Spool:
 
     def put(self, topic: str, message: bytes) -> None:
         with self._opened() as queue:
-            # A producer for each process, so that no copy of the folder or the process repeats a number.
+            # Each process is a new producer, so that no copy of the folder or of the process repeats a
+            # number.
             if self._pid != os.getpid():
                 self._pid, self._producer, self._sequence = os.getpid(), _new_producer(), 0
             self._sequence += 1
             queue.put(Entry(self._producer, self._sequence, topic, message))
 
     def head(self, count: int, limit_bytes: int) -> list[Row]:
-        """The oldest rows. They end early once they pass `limit_bytes`."""
+        """Return up to `count` of the oldest rows, and stop early once they pass `limit_bytes`."""
         rows: list[Row] = []
         with self._opened() as queue:
             while (
@@ -114,11 +126,11 @@ class Spool:
 
     def remove_through(self, row: Row) -> None:
         with self._opened() as queue:
-            if queue.has(row):  # else the folder was replaced since it was read
+            if queue.has(row):  # If not, the folder was replaced since the row was read.
                 queue.task_done()
 
     def span(self) -> tuple[int, int] | None:
-        """The numbers of the first and the last row. Only to look makes no folder that was removed."""
+        """Return the numbers of the first and the last row. This does not recreate a removed folder."""
         if not self.folder.exists():
             return None
         with self._opened() as queue:
@@ -130,7 +142,7 @@ class Spool:
             return int(queue.value(f"SELECT count(*) FROM {queue.table}"))
 
     def shrink(self) -> None:
-        """Give back the room of a backlog that is gone."""
+        """Give back the disk space of a backlog that is gone."""
         with self._opened() as queue:
             free_pages, pages = queue.value("PRAGMA freelist_count"), queue.value("PRAGMA page_count")
             if free_pages * queue.value("PRAGMA page_size") > _SHRINK_BYTES and 2 * free_pages > pages:
@@ -153,7 +165,7 @@ class Spool:
     def clear_refused(self, requeue: bool) -> int:
         with self._opened() as queue, queue.sql:
             if requeue:
-                # Later messages have passed their old numbers.
+                # They get a new producer, because later messages have passed their old sequence numbers.
                 producer, rows = _new_producer(), queue.sql.execute("SELECT data FROM refused ORDER BY _id")
                 for sequence, (data,) in enumerate(rows, 1):
                     entry = structs.replace(_decode(data), producer=producer, sequence=sequence)
@@ -164,9 +176,9 @@ class Spool:
 
     @contextlib.contextmanager
     def send_lock(self) -> Iterator[bool]:
-        """Whether this one may send now. One at a time does, which keeps the order."""
+        """Try to take the lock for sending, and yield whether that worked. One sender keeps the order."""
         try:
-            with _lock, self._errors():
+            with fork_lock(), self._errors():
                 self._send_lock_fd = self._lock_file("send.lock")
                 try:
                     fcntl.flock(self._send_lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -174,12 +186,12 @@ class Spool:
                     self._release_send_lock()
             yield self._send_lock_fd is not None
         finally:
-            with _lock:
+            with fork_lock():
                 self._release_send_lock()
 
     def disconnect(self) -> None:
-        """The next call connects again."""
-        with _lock:
+        """Close the database. The next call opens it again."""
+        with fork_lock():
             queue, self._queue = self._queue, None
             if queue is not None:
                 queue.close()
@@ -193,7 +205,7 @@ class Spool:
     def _opened(self) -> Iterator[_Queue]:
         if interrupts_use():
             raise Error("a signal handler cannot use an outbox that it has interrupted; let it set a flag")
-        with _lock, self._errors():
+        with fork_lock(), self._errors():
             guard = self._lock_file("write.lock")
             try:
                 fcntl.flock(guard, fcntl.LOCK_EX)
@@ -214,7 +226,10 @@ class Spool:
         return os.open(self.folder / name, os.O_RDONLY | os.O_CREAT, 0o600)
 
     def _find_database(self) -> int:
-        """Made here, to be private even in a folder that is not. SQLite's other files take its mode."""
+        """Return the database's inode, and first make the file if it is missing.
+
+        It is made here so that it is private even in a public folder. SQLite's other files take its mode.
+        """
         path = self.folder / _DATABASE
         if not path.exists():
             path.touch(0o600, exist_ok=False)
@@ -231,14 +246,24 @@ class Spool:
             raise Error(f"cannot use the outbox in {str(self.folder)!r}: {cause}") from error
 
 
-def fork_lock() -> contextlib.AbstractContextManager[object]:
-    """A lock that no fork leaves taken."""
-    return _lock
+@contextlib.contextmanager
+def fork_lock() -> Iterator[None]:
+    """Hold the lock that all outboxes of this process share. A fork waits for it, so no child inherits it."""
+    was_using = _this_thread.is_using
+    try:
+        _this_thread.is_using = True
+        with _lock:
+            yield
+    finally:
+        _this_thread.is_using = was_using
 
 
 def interrupts_use() -> bool:
-    """Whether this thread is in the middle of a use, as in a signal handler. To wait would be for ever."""
-    return bool(_lock._is_owned())  # type: ignore[attr-defined]
+    """Return whether the caller, such as a signal handler, has interrupted this thread's use of an outbox.
+
+    Such a caller must not wait for that use to end, because it would wait for ever.
+    """
+    return _this_thread.is_using or _this_thread.is_forking
 
 
 def _new_producer() -> str:
@@ -254,17 +279,24 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _before_fork() -> None:
+    _this_thread.is_forking = True
     _lock.acquire()
     for spool in _spools:
         spool.disconnect()
 
 
+def _in_parent() -> None:
+    _lock.release()
+    _this_thread.is_forking = False
+
+
 def _in_child() -> None:
-    """A child that kept the parent's turn would keep it past the parent's death."""
+    """Drop the parent's locks. A child that kept the send lock would hold it past the parent's death."""
     global _lock
     _lock = threading.RLock()
+    _this_thread.is_using = _this_thread.is_forking = False
     for spool in _spools:
         spool._release_send_lock()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

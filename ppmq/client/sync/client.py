@@ -1,4 +1,4 @@
-"""The blocking client."""
+"""`ppmq.connect` returns the blocking client."""
 
 import contextlib
 import inspect
@@ -48,14 +48,17 @@ def connect(
     cert: StrPath | None = None,
     timeout: Duration | None = 30.0,
 ) -> "Client":
-    """Dials on first use. A call waits `timeout` for the daemon, or with None for ever."""
+    """Return a client, which connects on first use.
+
+    Calls wait `timeout` for the daemon, or for ever if None.
+    """
     return Client(
         find_endpoint(address, config=config, user=user, password=password, ca=ca, cert=cert), timeout
     )
 
 
 class Client:
-    """Threads may share it. A forked child may go on using it, and gets a connection of its own."""
+    """Threads may share a client. A forked child may go on using it, and gets a connection of its own."""
 
     def __init__(self, endpoint: Endpoint, timeout: Duration | None) -> None:
         self.endpoint = endpoint
@@ -67,7 +70,7 @@ class Client:
         weakref.finalize(self, self._driver.abandon).atexit = False
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[FrameOptions]) -> Published:
-        """Returns once the message is on disk."""
+        """Publish a message, and return once it is on disk."""
         return self._driver.run(commands.publish(self._channel, topic, payload, options))
 
     def publish_many(
@@ -78,9 +81,10 @@ class Client:
         wait_for_room: bool = False,
         **options: Unpack[FrameOptions],
     ) -> int:
-        """Publish in order, and return how many once all are on disk. `options` apply to bare payloads.
+        """Publish in order, and return the count once all are on disk. `options` apply to bare payloads.
 
-        Raises `Incomplete`, which says how many were stored. All before an iterable's exception is stored.
+        A failure raises `Incomplete`, which says how many were stored. If the iterable raises, all messages
+        before that are stored first.
         """
         of_messages, fields = split_options(options)
         driver, batches = self._driver, Batches(self._channel, topic, fields, wait_for_room)
@@ -101,7 +105,10 @@ class Client:
     def subscribe(
         self, topic: str | None, subscriber: str, *, max_in_flight: int | None = None
     ) -> Subscription:
-        """Receive on a connection of its own. With no topic, from all of the subscriber's."""
+        """Receive a subscriber's messages on a new connection.
+
+        With topic None, they come from all its topics.
+        """
         self._confirm_acks()
         driver = self._new_driver()
         return Subscription(driver, Deliveries(driver.channel, topic, subscriber, max_in_flight))
@@ -117,7 +124,7 @@ class Client:
         presence: bool = False,
         info: object = None,
     ) -> Stream[Event]:
-        """Follow a topic or a filter live. What a break costs is fetched, or else told by a `Lost`."""
+        """Follow a topic or a filter live. What is missed in a break is fetched, or reported by a `Lost`."""
         driver = self._new_driver()
         server_stream = Watching(
             driver.channel, WatchOptions(topic, route, retained, delta, presence, info), since
@@ -133,21 +140,24 @@ class Client:
         limit: int | None = None,
         reverse: bool = False,
     ) -> Stream[LoggedMessage]:
-        """What the topic has kept: from the oldest or after `since`; in reverse, the newest or before it."""
+        """Iterate over the topic's history, from the oldest message or from the one after `since`.
+
+        With `reverse` it runs backwards, from the newest message or from the one before `since`.
+        """
         driver = self._new_driver()
         server_stream = History(driver.channel, topic, since, limit, reverse, route)
         return Stream(driver, server_stream, lambda message: message)
 
     def position(self, topic: str) -> Position:
-        """Where its log ends now."""
+        """Return the position at which the topic's log ends now."""
         return self._driver.run(commands.position(self._channel, topic))
 
     def forget(self, topic: str) -> None:
-        """Remove its history."""
+        """Remove the topic's history."""
         self.request("FORGET", topic=topic)
 
     def presence(self, topic: str) -> list[Identity]:
-        """Who watches it."""
+        """Return the clients that watch the topic."""
         return self._driver.run(commands.presence(self._channel, topic))
 
     def control(self, payload: str, *, node: str | None = None) -> None:
@@ -155,28 +165,31 @@ class Client:
         self.request("CONTROL", payload=payload, node=node)
 
     def watch_drops(self) -> Stream[Drop]:
-        """What any queue gives up from now on."""
+        """Follow the messages that any queue gives up from now on."""
         driver = self._new_driver()
         return Stream(driver, Drops(driver.channel), lambda drop: drop)
 
     def queue(self, name: str, **options: Any) -> "Queue":
-        """Declare a topic and a subscriber of one name."""
+        """Declare a topic and a subscriber that share one name, and return their queue."""
         self.declare(name, name, **options)
         return Queue(self, name)
 
     def transaction(
         self, *, check: Check | None = None, group: str | None = None, timeout: Duration | None = None
     ) -> "Transaction":
-        """For a `with` block. If it is undecided after `timeout`, the daemon asks the group's `check`."""
+        """Return a transaction for a `with` block.
+
+        If it is still undecided after `timeout`, the daemon asks the group's `check`.
+        """
         if check:
             group = group or group_of(check)
             self.answer_checks(check, group=group)
         return Transaction(self._driver, Prepared(self._channel, self._running, group, timeout))
 
     def answer_checks(self, check: Check, *, group: str | None = None) -> None:
-        """From now on, `check(id)` says whether a transaction went through, or None if it cannot yet.
+        """Let `check(id)` say whether an undecided transaction went through, or None if it cannot tell yet.
 
-        It runs on a thread of its own. Call this at start-up, to settle what a crashed run left behind.
+        It runs on a thread of its own. Call this at start-up, to decide what a crashed run left behind.
         """
         if inspect.iscoroutinefunction(check):
             raise Refused(Code.INVALID, "this client cannot await a check; use ppmq.aio, or a plain function")
@@ -196,7 +209,10 @@ class Client:
         return self.request("STATS")
 
     def declare(self, topic: str | None = None, subscriber: str | None = None, **options: Any) -> None:
-        """Make a topic, a subscriber, or both, bound. `options` are config keys, as `max_attempts=5`."""
+        """Make a topic, a subscriber, or both with a binding.
+
+        `options` are config keys, as `max_attempts=5`.
+        """
         self._driver.run(commands.declare(self._channel, topic, subscriber, options))
 
     def delete(self, topic: str | None = None, subscriber: str | None = None) -> None:
@@ -213,7 +229,7 @@ class Client:
     def peek(
         self, topic: str, subscriber: str, *, keys: Iterable[str | int] | None = None, limit: int = 100
     ) -> list[StoredMessage]:
-        """Waiting and delayed messages. `keys` are keys or offsets."""
+        """List a queue's waiting and delayed messages. `keys` selects them by key or by offset."""
         self._confirm_acks()
         return self._driver.run(commands.listing(self._channel, "PEEK", topic, subscriber, keys, limit))
 
@@ -255,7 +271,7 @@ class Client:
         return self._driver.run(commands.request(self._channel, command, **fields))
 
     def close(self) -> None:
-        """Also closes its subscriptions and watchers."""
+        """Close the client, with its subscriptions and watchers."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -282,7 +298,7 @@ class Client:
             return list(self._stream_drivers)
 
     def _confirm_acks(self) -> None:
-        """Let what follows see this client's acks, though they travel on other connections."""
+        """Wait for this client's acks, which travel on other connections, so that the next call sees them."""
         for driver in self._drivers():
             if server_stream := server_stream_of(driver.channel):
                 with contextlib.suppress(Error):
@@ -307,7 +323,7 @@ def read_raw(client: Client, topic: str, since: Position, limit: int) -> bytes:
 
 
 class Transaction:
-    """Its publishes appear together when the block ends well, and never if it raises."""
+    """A transaction's messages appear together when its block ends normally, and never if it raises."""
 
     def __init__(self, driver: ThreadDriver, prepared: Prepared) -> None:
         self.id = prepared.id
@@ -315,7 +331,7 @@ class Transaction:
         self._prepared = prepared
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[Options]) -> None:
-        """Returns once the message is on disk, unseen, with its room reserved."""
+        """Prepare a message, and return once it is on disk with its room reserved. Nobody sees it yet."""
         self._driver.run(self._prepared.publish(topic, Outgoing(payload, **options)))
 
     def __enter__(self) -> Self:
@@ -327,7 +343,7 @@ class Transaction:
 
 
 class Queue:
-    """A topic and a subscriber of one name."""
+    """A named queue is a topic and a subscriber that share one name."""
 
     def __init__(self, client: Client, name: str) -> None:
         self.name = name
@@ -349,5 +365,5 @@ class Queue:
         return self._client.subscribe(self.name, self.name, max_in_flight=max_in_flight)
 
     def stats(self) -> dict[str, Any]:
-        """This queue's counters."""
+        """Return this queue's counters."""
         return commands.queue_stats(self._client.stats(), self.name)

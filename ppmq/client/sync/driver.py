@@ -1,4 +1,4 @@
-"""Drives a session with a socket and a thread, so that acks and reconnects need nothing from the program."""
+"""This driver runs a channel with a socket and a thread, which acks and reconnects in the background."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _LONGEST_WAIT_SECONDS = 1e9
 
 
 class ThreadDriver:
-    """`lock` guards the session and every use of the socket, which never blocks."""
+    """The driver's `lock` guards the channel and every use of the socket, which never blocks."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -37,10 +37,12 @@ class ThreadDriver:
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
         self._socket: socket.socket | None = None
-        self._wakeup: tuple[socket.socket, socket.socket] | None = None  # set while the thread runs
+        # This socket pair wakes the thread, and exists while the thread runs.
+        self._wakeup: tuple[socket.socket, socket.socket] | None = None
         self._output = memoryview(b"")
-        self._written: list[int] = []  # how much of that has gone out
-        self._polling: tuple[int, float | None] = (0, None)  # the events and the time that it waits for
+        self._written: list[int] = []  # These add up to the bytes of `_output` that are sent.
+        # The thread is waiting for these socket events, and until this time.
+        self._polling: tuple[int, float | None] = (0, None)
 
     def run(self, steps: Steps[T]) -> T:
         with self.lock:
@@ -58,7 +60,7 @@ class ThreadDriver:
                 self.pump()
 
     def pump(self) -> None:
-        """Act on what was just done to the session. The caller holds the lock."""
+        """Act on what was just done to the channel. The caller holds the lock."""
         due = self.channel.tick()
         if self.channel.closed:
             self._changed.notify_all()
@@ -76,7 +78,7 @@ class ThreadDriver:
                 self._wake_thread()
 
     def abandon(self) -> None:
-        """For a finalizer, which may run on any thread and in the middle of anything."""
+        """Have the channel closed soon. This takes no lock, because a finalizer may call it at any point."""
         self.channel.abandoned = True
         self._wake_thread()
 
@@ -137,7 +139,10 @@ class ThreadDriver:
         return (select.POLLIN if self.channel.wants_input() else 0) | (select.POLLOUT if self._output else 0)
 
     def _read(self, connection: socket.socket) -> bool:
-        """False at the end of the stream. A chunk exceeds a TLS record, so none hides from poll."""
+        """Read once, and return False at the end of the stream.
+
+        A chunk is larger than a TLS record, so no decrypted bytes stay behind where poll cannot see them.
+        """
         try:
             data = connection.recv(_CHUNK_BYTES)
         except self._would_block:
@@ -157,9 +162,11 @@ class ThreadDriver:
         except self._would_block:
             pass
         except OSError:
-            self._output = memoryview(b"")  # the thread reads on to the end, for the daemon may have said why
+            # The thread still reads to the end of the stream, because the daemon may have said why it closed.
+            self._output = memoryview(b"")
         except BaseException:
-            if has_tls(self.channel.endpoint):  # its `send` is Python code, so the count may be lost
+            # A TLS socket's `send` is Python code, so the count may be lost.
+            if has_tls(self.channel.endpoint):
                 _hang_up(connection)
             raise
 
@@ -169,7 +176,7 @@ class ThreadDriver:
             end.close()
 
     def reset_after_fork(self) -> None:
-        """After a fork. A child that kept the socket open would hide its parent's death from the daemon."""
+        """Drop the parent's socket, which would otherwise hide the parent's death from the daemon."""
         if self._socket:
             self._socket.close()
         self._close_wakeup()
@@ -178,7 +185,7 @@ class ThreadDriver:
 
 
 def _hang_up(connection: socket.socket) -> None:
-    """The thread then reads the end of the stream."""
+    """Shut the socket down, so that the thread reads the end of the stream."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 

@@ -1,4 +1,4 @@
-"""What the blocking client iterates: subscriptions with their messages, and watchers."""
+"""These are the blocking client's streams: subscriptions with their messages, watches and histories."""
 
 import atexit
 import sys
@@ -16,7 +16,8 @@ from ppmq.client.sync.driver import ThreadDriver
 
 T = TypeVar("T")
 
-# A link's thread keeps it here for as long as it is open, even if the program has dropped its stream.
+# A driver's thread keeps the driver here for as long as it is open, even if the program has dropped its
+# stream.
 _open_drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()
 
 
@@ -28,7 +29,7 @@ def _close_all() -> None:
 
 
 class Stream(Generic[T]):
-    """Iterating waits for each next item, through any restart of the daemon, and ends when this is closed."""
+    """Iterating waits for each item, through any restart of the daemon, until the stream is closed."""
 
     def __init__(
         self, driver: ThreadDriver, server_stream: ServerStream[Any], wrap: Callable[[Any], T]
@@ -41,7 +42,7 @@ class Stream(Generic[T]):
         driver.run(server_stream.start())
 
     def get(self, timeout: Duration | None = None) -> T | None:
-        """The next item, or None after `timeout`."""
+        """Return the next item, or None after `timeout`."""
         with self._driver.lock:
             item = self._server_stream.poll() or self._driver.run(
                 self._server_stream.get(wait_seconds(timeout))
@@ -49,7 +50,7 @@ class Stream(Generic[T]):
         return None if item is None else self._wrap(item)
 
     def close(self) -> None:
-        """Any thread may call this, and it may be repeated."""
+        """Close the stream. Any thread may do so, and more than once."""
         self._driver.run(self._server_stream.close())
 
     def __iter__(self) -> Self:
@@ -71,27 +72,27 @@ class Stream(Generic[T]):
 
 
 class Message(DeliveredMessage[ThreadDriver]):
-    """A delivery. It comes again unless it is acknowledged. Any thread may settle it."""
+    """A delivered message comes again unless it is acknowledged. Any thread may ack or nack it."""
 
     __slots__ = ()
 
     def ack(self) -> None:
-        """Does not wait for the daemon. `Subscription.flush` does, and so does closing."""
+        """Acknowledge it without waiting for the daemon. `Subscription.flush` waits, and so does closing."""
         with self._driver.lock:
             if self._server_stream.ack(self._origin, self._fields.offset):
                 self._driver.pump()
 
     def nack(self, *, delay: Duration | None = None, reason: str | None = None, dead: bool = False) -> None:
-        """End this attempt. The next comes after `delay`, or the topic's RetryDelays; with `dead`, never."""
+        """Fail this attempt. The next comes after `delay` or the topic's RetryDelays, or never if `dead`."""
         self._driver.run(self._server_stream.nack(self._origin, self.offset, delay, reason, dead))
 
     def extend(self, delay: Duration | None = None) -> float:
-        """Restart the ack timer. Returns the seconds left: infinite with no timer, 0 if it is too late."""
+        """Restart the ack timer, and return the seconds left: infinity with no timer, 0 if it is too late."""
         return self._driver.run(self._server_stream.extend(self._origin, self.offset, delay))
 
 
 class Subscription(Stream[Message]):
-    """Closing hands back what is not acknowledged, at the cost of no attempt."""
+    """Closing a subscription requeues its unacknowledged messages, and that does not count as an attempt."""
 
     _server_stream: Deliveries
 
@@ -99,22 +100,22 @@ class Subscription(Stream[Message]):
         super().__init__(driver, server_stream, partial(Message, driver, server_stream))
 
     def get_many(self, limit: int = 100, *, timeout: Duration | None = None) -> list[Message]:
-        """Wait for one message, and return it with the others that have arrived. Empty after `timeout`."""
+        """Wait for a message, and return it with others that have arrived, or return [] after `timeout`."""
         return list(
             map(self._wrap, self._driver.run(self._server_stream.get_many(limit, wait_seconds(timeout))))
         )
 
     def ack_many(self, messages: Iterable[Message]) -> None:
-        """Like `ack` of each, in less time."""
+        """Acknowledge these messages. It is quicker than calling `ack` on each."""
         messages = list(messages)
         with self._driver.lock:
             self._server_stream.ack_many(messages)
             self._driver.pump()
 
     def set_max_in_flight(self, count: int | None) -> None:
-        """How many unsettled messages of a topic may be here. 0 pauses, and keeps what has arrived."""
+        """Limit the unsettled messages held for each topic. 0 pauses delivery, and keeps what has arrived."""
         self._driver.run(self._server_stream.set_max_in_flight(count))
 
     def flush(self) -> bool:
-        """Wait until the acks so far are on disk. False if a lost connection may have taken some."""
+        """Wait until the acks so far are on disk. Return False if a lost connection may have dropped some."""
         return self._driver.run(self._server_stream.flush())

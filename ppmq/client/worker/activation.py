@@ -1,4 +1,4 @@
-"""The intake of a socket-activated worker: the daemon dials it, and it answers on a connection of its own."""
+"""The daemon dials a socket-activated worker to push jobs. The worker acks on a connection of its own."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from ppmq.client.worker.sources import Delivery, JobSink, JobSource, decode_deli
 from ppmq.protocol.errors import Error, Refused, quoted
 
 _FIRST_FD = 3
-_LINE_BYTES = 256 << 20  # above any frame that a daemon sends
+_LINE_BYTES = 256 << 20  # This is more than any frame that a daemon sends.
 
 
 def activated_listener() -> socket.socket | None:
-    """The socket that systemd passed, as in sd_listen_fds(3). Only the first call gets it."""
+    """Return the socket that systemd passed, as in sd_listen_fds(3). Only the first call gets it."""
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return None
     _, count, _ = (os.environ.pop(f"LISTEN_{name}", None) for name in ("PID", "FDS", "FDNAMES"))
@@ -51,18 +51,19 @@ class ActivationSource(JobSource):
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
 
     def set_window(self, count: int) -> None:
-        """The subscriber's BatchSize and MaxInFlight say how much the daemon sends."""
+        """Do nothing, as the subscriber's BatchSize and MaxInFlight decide how much the daemon pushes."""
 
     async def requeue_unacked(self) -> None:
-        """A closed link costs an attempt of all that the daemon wrote to it, read or not.
+        """Have the daemon requeue what it has pushed, without counting an attempt.
 
-        So first its writes are made to fail, and CONNECT then takes back what it has written. Its next dial
-        waits in systemd's socket for the next run.
+        Just closing the connection would cost an attempt for every message written to it, read or not. So the
+        daemon's writes are first made to fail, and CONNECT then takes back what it has written. Its next dial
+        waits in systemd's socket for the worker's next run.
         """
         asyncio.get_running_loop().remove_reader(self._listener)
         connections = [
             connection.dup() for connection in self._connections
-        ]  # these stay open when the readers have ended
+        ]  # These copies stay open after the reading tasks have ended.
         try:
             for connection in connections:
                 connection.shutdown(socket.SHUT_RD)
@@ -75,13 +76,16 @@ class ActivationSource(JobSource):
                 connection.close()
 
     def pushed(self, line: bytes) -> None:
-        """This connection has not subscribed, so nothing comes on it."""
+        """Do nothing. The worker's own connection has not subscribed, so no jobs come on it."""
 
     def _opening_frame(self) -> Reply:
         return {}
 
     def _disconnected(self) -> None:
-        """Acks may be lost, and only the end of its link makes the daemon send their messages again."""
+        """End the push connections.
+
+        Acks may be lost, and only this makes the daemon send those jobs again.
+        """
         for connection in self._connections:
             connection.shutdown(socket.SHUT_RDWR)
             self._sink.lose(connection)
@@ -105,7 +109,8 @@ class ActivationSource(JobSource):
             connection.shutdown(socket.SHUT_RDWR)
         except (DecodeError, ValueError, OSError, Unavailable) as error:
             log.warning("dropped a connection to the worker's socket: %s", type(error).__name__)
-            connection.shutdown(socket.SHUT_RDWR)  # closing is not enough, for the children have it open too
+            # Closing is not enough, because the child processes have the socket open too.
+            connection.shutdown(socket.SHUT_RDWR)
         finally:
             del self._connections[connection]
             writer.close()
@@ -115,7 +120,8 @@ class ActivationSource(JobSource):
     async def _deliver(self, delivery: Delivery, connection: socket.socket) -> None:
         try:
             self._check(delivery)
-            # A pushed frame has no epoch. The answer is that of its sender if the link has outlived it.
+            # A pushed frame has no epoch, so ask for it. The answer is that of the daemon that pushed the
+            # frame if the push connection is still open afterwards.
             delivery.epoch = (await self._daemon.request("READ", topic=delivery.topic, limit=0))["epoch"]
         except Unavailable:
             raise

@@ -1,4 +1,4 @@
-"""One attempt at a job: the handler's call, and for an idempotent worker the claim around it."""
+"""An attempt at a job is one call of the handler. An idempotent worker holds a claim around the call."""
 
 import asyncio
 import contextlib
@@ -34,10 +34,11 @@ class Attempts:
         self.is_stopping = False
 
     async def make(self, job: Job) -> Outcome | None:
-        """None if the job's id cannot be had just now, which is no attempt."""
+        """Make one attempt. Return None if the job's id cannot be claimed now, which counts as no attempt."""
         if (claims := self._claims) is None:
             return await self._pool.call(job)
-        # The same for each delivery, so that a lease whose answer was lost does not shut out its own taker.
+        # The holder is the same for each delivery, so a lease whose reply was lost does not lock out its own
+        # holder.
         holder = f"{self._name}:{job.epoch}:{job.offset}"
         state = await self._acquire(claims, job, holder)
         if state != "acquired":
@@ -51,7 +52,7 @@ class Attempts:
             ended.set()
             if outcome is None:
                 renewing.cancel()
-        await renewing  # a renewal that came after the release would take the id again
+        await renewing  # A renewal that came after the release would claim the id again.
         if isinstance(outcome, Failed):
             await self._release(claims, job, holder)
         else:
@@ -64,7 +65,7 @@ class Attempts:
             await self._claims.close()
 
     def _in_child(self, job: Job) -> object:
-        """The handler's result stays here, for it may not be fit to send."""
+        """Call the handler in the child. Its result is dropped there, because it may not be picklable."""
         done = self._is_done(job) if self._is_done else False
         return Continuation(
             done, lambda done: None if done else Continuation(self._handler(job), lambda _: None)
@@ -94,7 +95,7 @@ class Attempts:
             log.warning("the id of %s stays taken until its lease runs out: %s", describe_job(job), error)
 
     async def _finish(self, claims: Claims, job: Job, holder: str) -> None:
-        """The work is done, so this outlasts a daemon or a store that is down."""
+        """Mark the id as done. The work is complete, so keep trying while the daemon or the store is down."""
         while True:
             try:
                 return await claims.finish(job, holder)

@@ -1,4 +1,4 @@
-"""The supervisor's side of one child process."""
+"""This is the supervisor's side of one child process."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,12 @@ from ppmq.client.worker import runner
 from ppmq.client.worker.outcomes import Outcome, Returned, describe_exit, failed
 from ppmq.protocol.errors import Error
 
-_CANCEL_SECONDS = 1.0  # for an async handler to clean up after its timeout
+_CANCEL_SECONDS = 1.0  # An async handler gets this long to clean up after its timeout.
 _EXIT_SECONDS = 1.0
 
-_liveness_fds: set[int] = set()  # a child lives as long as any process has its pipe's writing end open
+# These are the writing ends of the children's liveness pipes. A child lives for as long as any process has
+# its pipe's writing end open.
+_liveness_fds: set[int] = set()
 
 
 def _close_liveness_fds() -> None:
@@ -25,13 +27,13 @@ os.register_at_fork(after_in_child=_close_liveness_fds)
 
 
 class Child:
-    """It leads a process group, which ends with it."""
+    """A child leads a process group, which ends with it."""
 
     def __init__(self, function: runner.Function, is_async: bool) -> None:
         self._is_async = is_async
         self._calls: dict[int, asyncio.Future[Outcome | None]] = {}
         self._last_number = 0
-        self._overdue: dict[int, Outcome] = {}  # the calls for which it was killed
+        self._overdue: dict[int, Outcome] = {}  # These are the calls for which the child was killed.
         self.is_alive = True
         try:
             self._fork(function)
@@ -41,7 +43,7 @@ class Child:
         self.ended = asyncio.create_task(self._watch())
 
     async def call(self, argument: object, timeout_seconds: float | None) -> Outcome | None:
-        """None if the process ended, and another call may be to blame."""
+        """Run one call. Return None if the process ended and another call may have been the cause."""
         number = self._last_number = self._last_number + 1
         answer: asyncio.Future[Outcome | None] = asyncio.get_running_loop().create_future()
         self._calls[number] = answer
@@ -62,7 +64,7 @@ class Child:
         return await asyncio.shield(answer)
 
     async def close(self) -> None:
-        """An idle child gets a moment to exit by itself."""
+        """End the child. An idle one first gets a moment to exit by itself."""
         if self.is_alive and not self._calls:
             self._ipc_socket.shutdown(socket.SHUT_WR)
             await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
@@ -97,7 +99,8 @@ class Child:
             loop.remove_reader(self._pidfd)
             exited.set()
             if not writer.is_closing():
-                self._ipc_socket.shutdown(socket.SHUT_RD)  # a process that it forked may still hold its end
+                # A process that the child forked may still hold the other end.
+                self._ipc_socket.shutdown(socket.SHUT_RD)
 
         loop.add_reader(self._pidfd, on_exit)
         while answer := await runner.read_packed(reader):
@@ -113,11 +116,11 @@ class Child:
             call.set_result(self._overdue.get(number, crash) if len(self._calls) == 1 else None)
 
     def _kill(self) -> None:
-        """Only before it is reaped, while its id can be no other's."""
+        """Kill the child and its group. This happens before it is reaped, while its pid cannot be reused."""
         if self.is_alive:
             self.is_alive = False
             os.kill(self._pid, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has no group yet
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # It may have no group yet.
                 os.killpg(self._pid, signal.SIGKILL)
 
     def _close_liveness_fd(self) -> None:

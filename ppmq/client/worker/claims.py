@@ -1,4 +1,4 @@
-"""Claims on the ids of messages, by which an idempotent worker handles each id once."""
+"""An idempotent worker claims each message's id, so that it handles each id once."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -23,18 +23,22 @@ class ClaimStore(Protocol):
     """Each call must be atomic among all workers, and safe to repeat. The methods may be async."""
 
     def acquire(self, id: str, holder: str, lease_seconds: float) -> State | Awaitable[State]:
-        """Take the id for so long, unless it is done or another holder's lease runs. This also renews."""
+        """Take or renew a lease on the id, unless it is done or another holder's lease is still running."""
 
     def finish(self, id: str, holder: str, remember_seconds: float) -> object:
-        """Mark it done, for at least so long."""
+        """Mark the id as done, and remember that for at least `remember_seconds`."""
 
     def release(self, id: str, holder: str) -> object:
-        """Free it, if this holder has it."""
+        """Free the id, if this holder has it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Idempotent:
-    """`is_done(job)` is asked once the id is acquired. It finds work that a crash kept from being marked."""
+    """These settings make a worker handle each id once.
+
+    `is_done(job)` is called once the id is acquired. It finds work that a crash kept from being marked as
+    done.
+    """
 
     is_done: Callable[[Job], bool | Awaitable[bool]] | None = None
     store: ClaimStore | None = None
@@ -52,7 +56,7 @@ class Idempotent:
 
 
 class Claims(Protocol):
-    """The supervisor's view. Each call raises an Error if its outcome is unknown."""
+    """The supervisor uses claims through this. Each call raises an Error if its outcome is unknown."""
 
     async def acquire(self, job: Job, holder: str) -> State: ...
 
@@ -85,7 +89,7 @@ class DaemonClaims:
         await self._daemon.request("RELEASE", topic=job.topic, claim=job.id, holder=holder)
 
     async def close(self) -> None:
-        """The line is the supervisor's."""
+        """Do nothing, because the connection belongs to the supervisor."""
 
 
 class StoredClaims:

@@ -1,4 +1,4 @@
-"""What a worker is to do."""
+"""A worker's config says what it consumes, and how it runs and retries its jobs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class WorkerConfig:
     idempotent: Idempotent | None = None
 
     def after_failure(self, job: Job, failure: Failed) -> Reply:
-        """The fields of the NACK that say what comes next."""
+        """Return the fields of the NACK that say when to retry, or to give up."""
         if failure.dead:
             return {"dead": True}
         if failure.delay_seconds is not None:

@@ -1,4 +1,4 @@
-"""The supervisor's connection to the daemon."""
+"""This is the supervisor's connection to the daemon."""
 
 import logging
 from collections.abc import Coroutine
@@ -25,7 +25,10 @@ class DaemonConnection:
         return self.driver.run(commands.request(self.channel, command, subscriber=self.subscriber, **fields))
 
     def send(self, **frame: Any) -> None:
-        """Without a connection, nothing is in flight that this could be about."""
+        """Send a frame that gets no reply.
+
+        Without a connection it is dropped, as nothing is in flight then.
+        """
         self.channel.send({"subscriber": self.subscriber, **frame})
         self.driver.pump()
 
@@ -35,5 +38,5 @@ class DaemonConnection:
 
 
 def describe_job(job: Job) -> str:
-    """For the log. Not by its key, which is often the payload."""
+    """Name a job for the log. Its key is left out, because that is often the payload."""
     return f"message {job.offset} of {job.topic!r}"

@@ -1,4 +1,4 @@
-"""Keeps the ack timers of one topic's messages from running out while the worker holds them."""
+"""This keeps the ack timers of one topic's messages from running out while the worker holds them."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from ppmq.client.errors import Unavailable
 from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.protocol.errors import Code, Error, Refused
 
-_FIRST_SECONDS = 0.05  # quicker handlers cost no EXTEND
+_FIRST_SECONDS = 0.05  # A handler that is quicker than this costs no EXTEND.
 _GONE = (Code.UNKNOWN_TOPIC, Code.UNKNOWN_SUBSCRIBER)
 
 
@@ -17,11 +17,12 @@ class Deadlines:
     def __init__(
         self, daemon: DaemonConnection, topic: str, epoch: str, on_gone: Callable[[int], None]
     ) -> None:
-        """`on_gone` hears of an offset that is no longer in flight here: it has expired, for one."""
+        """`on_gone` is called with each offset that is no longer in flight here, as after its expiry."""
         self._daemon = daemon
         self._queue = {"topic": topic, "epoch": epoch}
         self._on_gone = on_gone
-        self._offsets: dict[int, object] = {}  # each with a token of its delivery
+        # Each offset has a token that tells one delivery from the next.
+        self._offsets: dict[int, object] = {}
         self._arrived = asyncio.Event()
         self.task = asyncio.create_task(self._keep())
 
@@ -36,7 +37,7 @@ class Deadlines:
         return not self._offsets
 
     async def _keep(self) -> None:
-        """Each arrival is extended soon, for the topic's AckRetry may have changed since the last answer."""
+        """Extend the timers regularly, and soon after each arrival, as AckRetry may have changed."""
         pause_seconds: float | None = None
         while True:
             with contextlib.suppress(TimeoutError):
@@ -51,7 +52,7 @@ class Deadlines:
                 pause_seconds = _FIRST_SECONDS
 
     async def _extend_all(self) -> float:
-        """Returns the seconds that they now have, or 0 for no limit."""
+        """Extend every timer, and return the seconds that the messages now have, or 0 for no limit."""
         if not (asked := dict(self._offsets)):
             return 0
         reply = await self._extend(asked)

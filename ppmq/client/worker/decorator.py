@@ -1,4 +1,4 @@
-"""`ppmq.Worker`, and what it makes of a function."""
+"""`ppmq.Worker` decorates a function, and turns it into a `Handler`."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,10 @@ R = TypeVar("R")
 
 
 class Worker:
-    """Decorates a plain or async function of a `Job`. Returning acknowledges it, and raising retries it.
+    """This decorates a plain or async function of a `Job`. Returning acks the job, and raising retries it.
 
-    With topic None it serves all of the subscriber's. The subscriber's name is by default the topic's.
-    `retry(attempt)` gives the delay after that attempt has failed, or None to give up.
+    With topic None it serves all of the subscriber's topics. The subscriber's name defaults to the topic's.
+    `retry(attempt)` returns the delay after that attempt has failed, or None to give up.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Worker:
 
 
 class Handler(Generic[P, R]):
-    """A decorated function. Calling it calls the function and nothing else."""
+    """This is a decorated function. Calling it calls the function and does nothing else."""
 
     def __init__(self, config: WorkerConfig, function: Callable[P, R]) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -83,7 +83,7 @@ class Handler(Generic[P, R]):
 
     def run(self, address: StrPath | Endpoint | None = None, *, idle: Duration | None = None) -> None:
         """Handle messages until SIGTERM or SIGINT, or until there has been none for `idle`."""
-        with contextlib.suppress(RuntimeError):  # there is none
+        with contextlib.suppress(RuntimeError):  # It is raised if no loop is running.
             asyncio.get_running_loop()
             raise _invalid("run() blocks and has an event loop of its own; call it outside async code")
         is_async = inspect.iscoroutinefunction(self._function)

@@ -1,4 +1,4 @@
-"""What a handler is given, and what it may raise."""
+"""A handler is given a `Job`, and may raise `Retry` or `Reject`."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
@@ -10,7 +10,7 @@ from ppmq.protocol.errors import Error
 
 @dataclass(frozen=True)
 class Job:
-    """A message, as plain data. A test may make one from a payload alone."""
+    """A job is a message as plain data. A test may make one from a payload alone."""
 
     payload: Payload = field(repr=False)
     _: KW_ONLY
@@ -45,22 +45,22 @@ class Job:
 
     @property
     def data(self) -> bytes:
-        """The payload as bytes; text is UTF-8."""
+        """This is the payload as bytes, with text encoded as UTF-8."""
         return self.payload.encode() if isinstance(self.payload, str) else self.payload
 
     @property
     def id(self) -> str:
-        """The same in each attempt: the idempotency key, or else the topic, epoch and offset."""
+        """The id is the same in each attempt: the idempotency key, or else the topic, epoch and offset."""
         return self.idempotency_key or f"{self.topic}:{self.epoch}:{self.offset}"
 
 
 def sendable_seconds(duration: Duration) -> float:
-    """Refuses what the daemon would, which would leave the message in flight."""
+    """Return the seconds, or refuse a duration that would fail a NACK and leave the message in flight."""
     return seconds(str(duration_text(duration)))
 
 
 class Retry(Error):
-    """End this attempt, and have the next after `delay`, or else when any failure would."""
+    """Raise this to fail the attempt, and retry after `delay` or else after the usual delay."""
 
     def __init__(self, delay: Duration | None = None) -> None:
         self.delay = None if delay is None else sendable_seconds(delay)
@@ -68,7 +68,7 @@ class Retry(Error):
 
 
 class Reject(Error):
-    """Make the message a dead letter at once."""
+    """Raise this to make the message a dead letter at once."""
 
     def __init__(self, reason: str = "rejected") -> None:
         super().__init__(reason)

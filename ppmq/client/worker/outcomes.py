@@ -1,4 +1,4 @@
-"""How a call in a child process ended."""
+"""An outcome says how a call in a child process ended."""
 
 import signal
 import traceback
@@ -14,12 +14,12 @@ class Returned(NamedTuple):
 
 
 class Failed(NamedTuple):
-    summary: str  # for the log, so it quotes nothing of the message
-    reason: str  # for the dead letter, which holds the payload anyway
+    summary: str  # This goes to the log, so it quotes nothing of the message.
+    reason: str  # This goes to the dead letter, which holds the payload anyway.
     delay_seconds: float | None = None
     dead: bool = False
     not_an_attempt_reason: Literal["cannot start", "terminated"] | None = (
-        None  # why the message may not be to blame
+        None  # This is set if the message may not be the cause of the failure.
     )
 
 
@@ -27,7 +27,7 @@ Outcome = Returned | Failed
 
 
 class HandlerError(Exception):
-    """One of ppmq's own handlers has failed, and says how."""
+    """One of ppmq's own handlers raises this to say exactly how it failed."""
 
     def __init__(self, failed: Failed) -> None:
         super().__init__(failed)
@@ -39,8 +39,9 @@ def failed(cause: str) -> Failed:
 
 
 def raised(error: BaseException) -> Failed:
-    """An exception's text often quotes its input, so the log gets only its type and its place."""
-    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:  # as a TaskGroup wraps it
+    """Describe an exception. The log gets only its type and traceback, as its text often quotes input."""
+    # A TaskGroup wraps a single exception like this.
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         return raised(error.exceptions[0])
     if isinstance(error, HandlerError):
         return error.failed
@@ -56,7 +57,7 @@ def raised(error: BaseException) -> Failed:
 
 
 def describe_exit(status: int) -> str:
-    """A negative status is a signal's number."""
+    """Describe how a process ended. A negative status is the number of a signal."""
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"

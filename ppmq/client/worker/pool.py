@@ -1,4 +1,4 @@
-"""The child processes that run one function. Each starts when it is first needed."""
+"""A pool holds the child processes that run one function. Each starts when it is first needed."""
 
 import asyncio
 
@@ -26,7 +26,7 @@ class Pool:
             self._shared = self._start()
         if outcome := await self._shared.call(argument, self._timeout_seconds):
             return outcome
-        # One of several calls has crashed or blocked the process. Alone, only that one will do so again.
+        # One of several calls has crashed or blocked the process. Each is retried alone, to find out which.
         async with self._solo_retry_lock:
             return await self._call_alone(argument)
 

@@ -1,4 +1,4 @@
-"""A handler that runs another program for each message."""
+"""This handler runs another program for each message."""
 
 import errno
 import json
@@ -12,7 +12,7 @@ from ppmq.client.worker.outcomes import HandlerError, describe_exit, failed
 
 
 def run_program(command: Sequence[str], job: Job) -> None:
-    """It joins the process group of the worker's child, and so ends with that."""
+    """Run the command for one job. It joins the process group of the worker's child, and ends with that."""
     # A file, unlike a pipe, makes nobody wait for a program that does not read it all.
     with open(os.memfd_create("payload"), "w+b") as stdin:
         stdin.write(job.data)
@@ -22,7 +22,8 @@ def run_program(command: Sequence[str], job: Job) -> None:
         except OSError as error:
             hint = "; a script needs a first line such as #!/bin/sh" if error.errno == errno.ENOEXEC else ""
             failure = failed(f"cannot run the command: {error.strerror}{hint}")
-            is_messages_fault = error.errno == errno.E2BIG  # its tags do not fit into the environment
+            # This means that the message's tags do not fit into the environment.
+            is_messages_fault = error.errno == errno.E2BIG
             raise HandlerError(
                 failure._replace(not_an_attempt_reason=None if is_messages_fault else "cannot start")
             ) from None

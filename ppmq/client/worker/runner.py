@@ -1,4 +1,4 @@
-"""A child process's side: it calls one function with what it is sent, and answers how that ended."""
+"""This is a child process's side. It calls one function with what it is sent, and reports each outcome."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from ppmq.client.worker.outcomes import Outcome, Returned, raised
 Function = Callable[[Any], object]
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-CANCEL = None  # in place of an argument
+CANCEL = None  # This is sent in place of an argument to cancel a call.
 _LENGTH = struct.Struct("Q")
 
 
@@ -39,9 +39,9 @@ async def read_packed(reader: asyncio.StreamReader) -> tuple[int, Any] | None:
 
 
 class Continuation(NamedTuple):
-    """A function's way to go on with `step(result)`, after awaiting the result if it needs that.
+    """A function returns this to go on with `step(result)`, once the result is awaited if it needs that.
 
-    So a plain handler runs outside any event loop, as Django's ORM and `asyncio.run` demand.
+    This lets a plain handler run outside any event loop, as Django's ORM and `asyncio.run` demand.
     """
 
     result: object
@@ -50,7 +50,8 @@ class Continuation(NamedTuple):
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # absent, broken or closed
+        # The stream may be absent, broken or closed.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
 
 
@@ -75,7 +76,10 @@ def serve(function: Function, is_async: bool, ipc_socket: socket.socket, livenes
 
 
 def _leave_signals_to_supervisor() -> None:
-    """systemd signals all of a service's processes. SIG_IGN would pass on to the handler's own children."""
+    """Ignore the stop signals, which systemd sends to all of a service's processes.
+
+    An empty handler does that, because the handler's own children would inherit SIG_IGN.
+    """
 
     def set_all(action: Any) -> None:
         for number in STOP_SIGNALS:
@@ -88,7 +92,7 @@ def _leave_signals_to_supervisor() -> None:
 
 
 def _die_with_supervisor(liveness_fd: int) -> None:
-    """When the pipe's other end closes, the kernel kills this group, with all that the handler started."""
+    """Have the kernel kill this whole process group when the pipe's other end closes."""
     os.setsid()
     fcntl.fcntl(liveness_fd, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(liveness_fd, fcntl.F_SETSIG, signal.SIGKILL)
@@ -136,11 +140,12 @@ async def _serve_concurrently(function: Function, ipc_socket: socket.socket) -> 
         if argument is not CANCEL:
             tasks[number] = asyncio.create_task(call(number, argument))
         elif task := tasks.get(number):
-            asyncio.get_running_loop().call_soon(task.cancel)  # after its first step, so that it answers
+            # The task is cancelled only after its first step, so that it still sends an outcome.
+            asyncio.get_running_loop().call_soon(task.cancel)
 
 
 def _end_if_forked(pid: int, ending: BaseException) -> None:
-    """A process that the handler forked must not answer for the job, nor take the next one."""
+    """Exit if the handler forked this process, which must neither answer for the job nor take the next."""
     if os.getpid() != pid:
         status = ending.code if isinstance(ending, SystemExit) else 1
         if not isinstance(ending, SystemExit):
@@ -150,7 +155,7 @@ def _end_if_forked(pid: int, ending: BaseException) -> None:
 
 
 def _finished(result: object, loop: asyncio.Runner) -> object:
-    """A plain decorator may hide an async function, whose work must not be acknowledged undone."""
+    """Run the result to its end. A plain decorator may hide an async function, whose work is not done yet."""
     while isinstance(result, Continuation):
         result = result.step(_finished(result.result, loop))
     return loop.run(_awaited(result)) if inspect.isawaitable(result) else result

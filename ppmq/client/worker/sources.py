@@ -1,4 +1,4 @@
-"""Where a worker's messages come from, and the usual case: it subscribes."""
+"""A worker's jobs come from a source. The usual source is a subscription."""
 
 import os
 from abc import ABC, abstractmethod
@@ -30,18 +30,18 @@ decode_delivery = json.Decoder(Delivery).decode
 
 class JobSink(Protocol):
     def take(self, job: Job, connection: object) -> None:
-        """The job is in flight for as long as `source`, a connection, lasts."""
+        """Take a job, which is in flight for as long as `connection` lasts."""
 
     def lose(self, connection: object) -> None: ...
 
     def fail(self, error: Error) -> None: ...
 
     def wake(self) -> None:
-        """The daemon has come or gone."""
+        """Look at the source's state again, because the daemon has connected or disconnected."""
 
 
 class JobSource(ABC):
-    """It is also the listener of the line's session."""
+    """A source passes jobs to a sink. It is also the listener of the daemon connection's channel."""
 
     def __init__(self, daemon: DaemonConnection, topic: str | None, sink: JobSink) -> None:
         self._daemon = daemon
@@ -54,15 +54,15 @@ class JobSource(ABC):
 
     @abstractmethod
     def _opening_frame(self) -> Reply:
-        """The first frame of each connection."""
+        """Return the first frame of each connection."""
 
     @abstractmethod
     def set_window(self, count: int) -> None:
-        """Hold at most this many messages of a topic, if the daemon can be told."""
+        """Ask for at most this many messages of a topic at a time, if the daemon can be told."""
 
     @abstractmethod
     async def requeue_unacked(self) -> None:
-        """Confirm the acks so far, and return all else at the cost of no attempt."""
+        """Confirm the acks so far, and have all other messages requeued without counting an attempt."""
 
     @abstractmethod
     def pushed(self, line: bytes) -> None: ...
@@ -80,7 +80,9 @@ class JobSource(ABC):
 
     def lost(self, error: Error | None) -> None:
         if os.getpid() != self._pid:
-            return  # each forked child hears this, and must not end the connections that it shares with us
+            # Each forked child gets this call, and must not end the connections that it shares with its
+            # parent.
+            return
         if self._opening:
             self._daemon.channel.withdraw(self._opening)
             self._opening, self.is_connected = None, False

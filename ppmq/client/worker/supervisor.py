@@ -1,4 +1,4 @@
-"""Follows each message from its delivery to its ack. Of the program's code it runs only `retry`."""
+"""The supervisor follows each message from delivery to ack. Of the program's code it runs only `retry`."""
 
 import asyncio
 import contextlib
@@ -23,18 +23,18 @@ from ppmq.protocol.errors import Error
 
 _ACTIVATED_IDLE_SECONDS = 60.0
 _FIRST_BUSY_SECONDS, _LONGEST_BUSY_SECONDS = 0.05, 1.0
-_REPEATED_SIGNAL_SECONDS = 0.5  # wrappers such as timeout(1) pass one signal on twice
-_MOST_AWAITING_CLAIM = 100  # jobs with a busy id, for which others are fetched
+_REPEATED_SIGNAL_SECONDS = 0.5  # Wrappers such as timeout(1) pass one signal on twice.
+_MOST_AWAITING_CLAIM = 100  # Up to this many jobs whose id is busy are each made up for by fetching another.
 _MOST_UNACKED = 10_000
-_MOST_TOPICS = 100  # past this, those with no message here are forgotten
+_MOST_TOPICS = 100  # Past this many, topics with no message here are forgotten.
 
-_MessageRef = tuple[str, str, int]  # topic, epoch and offset
+_MessageRef = tuple[str, str, int]  # These are the topic, the epoch and the offset.
 
 
 @dataclass(eq=False)
 class _Held:
     job: Job
-    connection: object | None  # None while it is not in flight here, as after a lost connection
+    connection: object | None  # This is None while the job is not in flight here, as after a lost connection.
     is_running: bool = False
     task: asyncio.Task[None] = field(init=False)
 
@@ -49,7 +49,7 @@ class Supervisor:
         idle_seconds: float | None = None,
         count: int | None = None,
     ) -> None:
-        """It stops after `idle_seconds` without a message, or once it has made `count` attempts."""
+        """The worker stops after `idle_seconds` without a message, or once it has made `count` attempts."""
         self._config = config
         self._daemon = DaemonConnection(endpoint, config.subscriber)
         self._attempts = Attempts(config, handler, is_async, self._daemon)
@@ -64,11 +64,12 @@ class Supervisor:
         self._slots = asyncio.Semaphore(config.concurrency)
         self._held: dict[_MessageRef, _Held] = {}
         self._deadlines: dict[tuple[str, str], Deadlines] = {}
-        self._unacked: dict[_MessageRef, None] = {}  # done while not in flight, oldest first
+        # These jobs were completed while they were not in flight. The oldest comes first.
+        self._unacked: dict[_MessageRef, None] = {}
         self._running = self._awaiting_claim = 0
         self._changed = asyncio.Event()
         self._is_stopping = count == 0
-        self._signals: dict[int, float] = {}  # when each first came
+        self._signals: dict[int, float] = {}  # This holds the time at which each signal first came.
         self._is_killing = False
         self._error: BaseException | None = None
 
@@ -78,12 +79,12 @@ class Supervisor:
         try:
             asyncio.run(self._run(actions))
         finally:
-            for number, action in actions.items():  # asyncio leaves the defaults
+            for number, action in actions.items():  # asyncio resets the handlers to the defaults.
                 signal.signal(number, signal.SIG_DFL if action is None else action)
         if self._error:
             raise self._error
 
-    # As the intake's taker
+    # The source calls the methods below on its sink.
 
     def take(self, job: Job, connection: object) -> None:
         ref = (job.topic, job.epoch, job.offset)
@@ -91,7 +92,7 @@ class Supervisor:
             del self._unacked[ref]
             self._ack(job)
             return
-        if held := self._held.get(ref):  # it has come again while it is still here
+        if held := self._held.get(ref):  # The job was redelivered while it is still here.
             held.job, held.connection = job, connection
         else:
             held = self._held[ref] = _Held(job, connection)
@@ -111,7 +112,7 @@ class Supervisor:
     def wake(self) -> None:
         self._changed.set()
 
-    # The worker's life
+    # The methods below start and stop the worker.
 
     async def _run(self, stop_signals: Iterable[int]) -> None:
         for number in stop_signals:
@@ -182,10 +183,13 @@ class Supervisor:
         )
         self._source.set_window(int(min(room, self._attempts_left + self._running)))
 
-    # A message's life
+    # The methods below take one message from its delivery to its ack.
 
     async def _work(self, held: _Held) -> None:
-        """What the worker does not begin stays held, with its deadline extended, until it is handed back."""
+        """Run the job.
+
+        One that is never begun stays held, with its deadline extended, until it is requeued.
+        """
         awaits_claim, pause_seconds = False, _FIRST_BUSY_SECONDS
         try:
             while not await self._try(held):
@@ -200,7 +204,7 @@ class Supervisor:
             self._set_window()
 
     async def _try(self, held: _Held) -> bool:
-        """False if its id is busy. A NACK would cost an attempt, so it waits here."""
+        """Return False if the job's id is busy. The job then waits here, as a NACK would cost an attempt."""
         async with self._slots:
             if self._is_stopping:
                 return True
@@ -220,19 +224,19 @@ class Supervisor:
             if isinstance(outcome, Failed) and self._is_not_an_attempt(outcome):
                 return True
             self._forget(held)
-            self._set_window()  # before the ack, which would fill the window as it was
+            self._set_window()  # This comes before the ack, or the daemon would fill the old window.
             if outcome is not None:
                 self._settle(held, outcome)
             return True
 
     def _is_not_an_attempt(self, failure: Failed) -> bool:
-        """True if the worker stops, and is to hand the message back."""
-        if failure.not_an_attempt_reason == "cannot start":  # it would use up the attempts of every message
+        """Return whether the worker is stopping for a cause of its own, and should requeue the message."""
+        if failure.not_an_attempt_reason == "cannot start":  # Going on would use up every message's attempts.
             self.fail(Error(failure.summary))
             return True
         return failure.not_an_attempt_reason == "terminated" and bool(
             self._signals
-        )  # systemd signals the whole service
+        )  # systemd signals every process of a service, so the command may have been stopped with the worker.
 
     def _settle(self, held: _Held, outcome: Outcome) -> None:
         job = held.job
@@ -246,7 +250,7 @@ class Supervisor:
         following = self._config.after_failure(job, outcome)
         verdict = "is given up in" if following.get("dead") else "failed in"
         log.warning("%s %s attempt %d: %s", describe_job(job), verdict, job.attempt, outcome.summary)
-        if held.connection is not None:  # else it may be another worker's by now
+        if held.connection is not None:  # Without its connection, the message may be another worker's by now.
             which = {"topic": job.topic, "epoch": job.epoch, "keys": [job.offset]}
             self._daemon.send(command="NACK", reason=outcome.reason, **which, **following)
 
@@ -254,7 +258,10 @@ class Supervisor:
         self._daemon.send(topic=job.topic, epoch=job.epoch, acks=[job.offset])
 
     def _lose(self, held: _Held) -> None:
-        """A handler that has begun goes on. If its message comes again meanwhile, it is not run twice."""
+        """Record that a job is no longer in flight here.
+
+        A handler that has begun goes on. If its message comes again meanwhile, it is not run twice.
+        """
         held.connection = None
         self._deadlines_of(held.job).discard(held.job.offset)
         if not held.is_running:

@@ -27,7 +27,7 @@ KILLED_PRODUCER = """if True:
     outbox.publish("t", "during")
     threading.Event().wait()
 """
-# The daemon as it will be next month, when all that it remembers only for a while has lapsed.
+# This runs the daemon a month ahead, when all that it remembers only for a while has expired.
 A_MONTH_LATER = """if True:
     import time
     from ppmq.cli import main
@@ -87,7 +87,7 @@ def produce(daemon, source, *arguments):
 
 
 def finish(daemon, folder):
-    """Returns all that arrived."""
+    """Flush the outbox, and return all payloads that arrived."""
     with ppmq.Outbox(folder, daemon.socket) as outbox:
         outbox.publish("t", "after")
         assert (outbox.flush(PATIENCE_S), outbox.refused()) == (True, [])

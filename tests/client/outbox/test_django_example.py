@@ -54,7 +54,7 @@ def test_each_committed_order_of_several_web_processes_gets_one_receipt(serve, t
         webs, ports = zip(*(start_web(workers, daemon) for _ in range(3)), strict=True)
         assert list(browsers.map(order, ports * 4, ["kettle"] * 12)) == [201] * 12
         assert order(ports[0], "rolled back", "too long" * 100) == 400
-        for web in webs[1:]:  # the one that is left sends their messages too
+        for web in webs[1:]:  # The remaining process sends the others' messages too.
             web.kill()
             web.wait()
         daemon.start()

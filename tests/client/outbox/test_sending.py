@@ -166,14 +166,14 @@ def test_a_backlog_that_is_sent_gives_its_room_back(serve, tmp_path):
 
 
 def test_outboxes_that_are_dropped_unclosed_send_their_messages_and_leave_no_threads(serve, tmp_path):
-    def couriers():
+    def relays():
         return sum(thread.name == "ppmq-outbox" for thread in threading.enumerate())
 
     daemon = serve()
     daemon.process.send_signal(signal.SIGSTOP)
     for payload in "abcde":
         ppmq.Outbox(tmp_path, daemon.socket).publish("t", payload)
-    eventually(lambda: couriers() == 1)
+    eventually(lambda: relays() == 1)
     daemon.process.send_signal(signal.SIGCONT)
-    eventually(lambda: not couriers())
+    eventually(lambda: not relays())
     assert arrived(daemon) == list("abcde")

@@ -28,7 +28,7 @@ def path():
 
 @pytest.fixture
 def listener(path):
-    """Kept open between the worker's runs, as systemd keeps it."""
+    """The socket stays open between the worker's runs, as systemd keeps it."""
     with socket.create_server(path, family=socket.AF_UNIX) as server:
         yield server
 

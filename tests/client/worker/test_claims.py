@@ -18,7 +18,7 @@ def keyed(payload, key="once"):
 
 @pytest.fixture(params=["daemon", "own store"])
 def store(request, workers):
-    """The source text of a store."""
+    """Return the source text of a store."""
     shutil.copy(EXAMPLE, workers.folder)
     return "None" if request.param == "daemon" else "__import__('sqlite_claims').SqliteClaims('claims.db')"
 

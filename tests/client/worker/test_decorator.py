@@ -11,7 +11,7 @@ from tests.worker_harness import dead_letters, until
 def test_a_decorated_function_stays_callable_without_a_daemon():
     @ppmq.Worker("t")
     def shout(job, mark="!"):
-        """Loudly."""
+        """This docstring must survive the decorator."""
         return job.payload.upper() + mark
 
     @ppmq.Worker("t")
@@ -19,7 +19,7 @@ def test_a_decorated_function_stays_callable_without_a_daemon():
         return len(job.data)
 
     assert shout(ppmq.Job("a"), mark="?") == "A?"
-    assert (shout.__name__, shout.__doc__) == ("shout", "Loudly.")
+    assert (shout.__name__, shout.__doc__) == ("shout", "This docstring must survive the decorator.")
     assert asyncio.run(size(ppmq.Job("\u00e9"))) == 2
 
 

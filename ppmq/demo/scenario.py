@@ -1,4 +1,4 @@
-"""The scan: jobs go in, the daemon is killed halfway, and the results are counted against the files."""
+"""The scenario publishes jobs, kills the daemon halfway, and counts the results against the files."""
 
 import os
 import time
@@ -37,19 +37,19 @@ class Counts:
 
 def settings(file_count: int) -> dict[str, Any]:
     return {
-        # Small batches for a small folder, or all of it would be done before the kill.
+        # A small folder gets small batches, or all of it would be done before the kill.
         "Subscribers": [
             {"Name": "scanner", "BatchSize": max(1, min(file_count // 50, 50))},
-            {"Name": "tally"},
+            {"Name": "collector"},
         ],
         "Topics": [
             {"Name": "scan", "Subscribers": ["scanner"], "Priorities": 2, "Dedupe": True},
-            {"Name": "results", "Subscribers": ["tally"], "IdempotencyTTL": "168h"},
+            {"Name": "results", "Subscribers": ["collector"], "IdempotencyTTL": "168h"},
         ],
     }
 
 
-class Job:
+class Scenario:
     def __init__(
         self, processes: Processes, folder: Path, files: list[bytes], say: Callable[[str], None]
     ) -> None:
@@ -59,7 +59,7 @@ class Job:
         self._files = files
         self._say = say
         self._awaited = set(map(identity, files))
-        self._offset = 0  # of the last result that was counted
+        self._offset = 0  # This is the offset of the last result that was counted.
 
     def run(self, advance: Callable[[], None]) -> Counts:
         counts, began = self.counts, time.monotonic()
@@ -71,7 +71,7 @@ class Job:
                 f"Published {counts.published:,} scan jobs; {counts.urgent:,} scripts go first. "
                 f"Dedupe collapsed {counts.replaced:,} repeats."
             )
-            results = mq.subscribe("results", "tally")
+            results = mq.subscribe("results", "collector")
             for number in range(WORKERS):
                 self._processes.start(
                     f"worker {number + 1}", "ppmq.demo.scanner", self._processes.socket, self._folder
@@ -86,7 +86,7 @@ class Job:
         return counts
 
     def _jobs(self) -> Iterator[ppmq.Outgoing]:
-        """Some files come twice, as they do from a watcher that sees each write."""
+        """Yield the jobs. Some files come twice, as they do from a file watcher that sees each write."""
         self.counts.urgent = sum(map(_is_urgent, self._files))
         for path in self._files + self._files[::_REPEAT_EVERY]:
             yield ppmq.Outgoing(path, key=identity(path), priority=0 if _is_urgent(path) else 1)
@@ -119,7 +119,7 @@ class Job:
     def _collect(
         self, mq: ppmq.Client, results: ppmq.Subscription, advance: Callable[[], None], until: int | None
     ) -> None:
-        """Count results up to that number, or until the daemon has no job and no result left."""
+        """Count results up to `until`, or until the daemon has no job and no result left."""
         counts = self.counts
         while until is None or counts.results < until:
             message = results.get(timeout=0.1)
@@ -129,7 +129,7 @@ class Job:
                 if not any(queue["ready"] + queue["in_flight"] for queue in queues):
                     return
                 continue
-            if message.offset > self._offset:  # else the kill lost its ack
+            if message.offset > self._offset:  # An older offset is a redelivery, whose ack the kill lost.
                 self._offset = message.offset
                 self._count(message)
                 advance()
