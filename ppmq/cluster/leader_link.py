@@ -20,7 +20,7 @@ from ppmq.config.errors import ConfigError
 from ppmq.config.settings import Settings
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.daemon.net.layer import Data, Layer, Receiver
-from ppmq.daemon.net.listeners import SocketLayer
+from ppmq.daemon.net.socket_layer import SocketLayer
 from ppmq.daemon.net.tls import Tls
 from ppmq.protocol.limits import KIB, MIB, Limits
 
@@ -155,7 +155,7 @@ class _Outgoing(SocketLayer):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.get_extra_info("seat").leave()
+        self.info.slot.leave()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from ppmq.cluster.handshake import (
     MAGIC,
@@ -15,7 +15,7 @@ from ppmq.cluster.handshake import (
     signed_bytes,
 )
 from ppmq.daemon.logs import log
-from ppmq.daemon.net.connection_limits import ConnectionSlot
+from ppmq.daemon.net.connection_info import UnixCredentials
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
@@ -58,7 +58,7 @@ class LinkSniffer:
             try:
                 self._shake_hands(self._below)
             except LinkFailed as failure:
-                log.warning("refused a link from %s: %s", self._below.get_extra_info("seat").host, failure)
+                log.warning("refused a link from %s: %s", self._below.info.slot.host, failure)
                 self._below.close()
 
     def eof_received(self) -> bool:
@@ -114,20 +114,18 @@ class RelayedConnection(Layer):
     def __init__(self, above: Receiver, preamble: Preamble, relayed: "dict[RelayedConnection, None]") -> None:
         super().__init__(above)
         self.node = preamble.node
-        self._host, self._relayed = preamble.host, relayed
-        self._info = {"node": preamble.node, "credentials": preamble.credentials}
+        self._preamble, self._relayed = preamble, relayed
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        slot: ConnectionSlot = transport.get_extra_info("seat")
-        slot.leave()
-        slot.host = self._host
-        slot.wait()
+        info, preamble = cast(Layer, transport).info, self._preamble
+        info.node = preamble.node
+        info.credentials = UnixCredentials(*preamble.credentials) if preamble.credentials else None
+        info.slot.leave()
+        info.slot.host = preamble.host
+        info.slot.wait()
         self._relayed[self] = None
         super().connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         del self._relayed[self]
         super().connection_lost(exc)
-
-    def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self._info[name] if name in self._info else super().get_extra_info(name, default)

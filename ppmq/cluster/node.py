@@ -51,7 +51,7 @@ class Node(Daemon):
             raise ConfigError(f"Cluster: {error}") from None
         database_of(settings)  # a missing driver or password must not wait for a takeover to show
         self._election = Election(self._cluster, self._on_view, self._fail)
-        self._route = LeaderRoute(
+        self._route: LeaderRoute = LeaderRoute(
             self._cluster, self.secret, self.engine_loop, lambda: self._relays.reroute()
         )
         self._relays = Relays(self._route, self.connections)

@@ -4,18 +4,18 @@ import asyncio
 import pwd
 import re
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import cast
 
 from msgspec import json, structs
 
 from ppmq.cluster.handshake import LinkFailed, Preamble
 from ppmq.cluster.leader_link import LeaderLink
-from ppmq.daemon.auth.login import peer_credentials
+from ppmq.cluster.leader_route import LeaderRoute
 from ppmq.daemon.logs import log
-from ppmq.daemon.native.connection import Connections
-from ppmq.daemon.net.connection_limits import ConnectionSlot
+from ppmq.daemon.net.base_connection import Connections
+from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer, Receiver
-from ppmq.daemon.net.listeners import read_rest
+from ppmq.daemon.net.socket_layer import read_rest
 from ppmq.protocol.errors import Code
 from ppmq.protocol.limits import KIB
 
@@ -26,19 +26,6 @@ _WANTS_REPLY = re.compile(rb'[{,]\s*"id"\s*:', re.IGNORECASE)
 # What is read is written at once, so all relays share these.
 _LARGE_READ = memoryview(bytearray(256 * KIB))
 _SMALL_READ = _LARGE_READ[: 4 * KIB]
-
-
-class LeaderRoute(Protocol):
-    """The way to the leader."""
-
-    timeout_s: float
-
-    def is_local(self) -> bool: ...
-
-    async def dial(self, link: LeaderLink, preamble: Preamble) -> object:
-        """Raises LinkFailed."""
-
-    def unavailable_reason(self) -> str | None: ...
 
 
 class Relays:
@@ -142,13 +129,17 @@ class Relay(_Side):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        slot: ConnectionSlot | None = transport.get_extra_info("seat")
-        self._slot = slot or ConnectionSlot(self._relays.shared.connection_limits, "", self.close)
+        if isinstance(transport, Layer):
+            info = transport.info
+        else:
+            limits = self._relays.shared.connection_limits
+            info = unix_connection_info(cast(asyncio.Transport, transport), limits)
+        self._slot = info.slot
         self._relays.open[self] = None
-        if slot:
-            self._preamble = structs.replace(self._preamble, host=slot.host)
+        if info.credentials is None:
+            self._preamble = structs.replace(self._preamble, host=info.slot.host)
         elif self._slot.take(anonymous=False):
-            pid, uid = peer_credentials(transport)
+            pid, uid, _ = info.credentials
             self._preamble = structs.replace(self._preamble, credentials=(pid, uid, _account(uid)))
         else:
             self._refuse("too many clients wait for a leader (Limits.Connections)")

@@ -22,8 +22,9 @@ from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.internal_request import InternalRequest
 from ppmq.daemon.logs import log, repeats
-from ppmq.daemon.native.connection import Connections, NativeConnection
+from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net import unix_socket
+from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.layer import Receiver
 from ppmq.daemon.net.listeners import open_listener

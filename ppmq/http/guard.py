@@ -2,11 +2,13 @@
 
 import ipaddress
 from base64 import b64decode
+from typing import cast
 
 from aiohttp import hdrs, web
 
 from ppmq.config.listeners import ANY_ORIGIN, HttpSettings, Origin, parse_origin
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.net.layer import Layer
 from ppmq.engine.access import Access
 from ppmq.protocol.errors import Code, Refused, quoted
 
@@ -52,7 +54,7 @@ class Guard:
             return self._authenticator.anonymous
         try:
             return await self._authenticator.log_in(
-                *_credentials(header), request.get_extra_info("seat").host
+                *_credentials(header), cast(Layer, request.transport).info.slot.host
             )
         except Refused as refusal:
             if refusal.code == Code.UNAVAILABLE:

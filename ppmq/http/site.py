@@ -11,7 +11,8 @@ from aiohttp.typedefs import Handler
 from ppmq.config.listeners import HttpSettings, MqttSettings
 from ppmq.daemon.mqtt import listeners as mqtt_listeners
 from ppmq.daemon.mqtt.connection import MqttConnection
-from ppmq.daemon.native.connection import Connections, NativeConnection
+from ppmq.daemon.native.connection import NativeConnection
+from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.server import Daemon
 from ppmq.http import monitoring

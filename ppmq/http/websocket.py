@@ -5,7 +5,6 @@ hands over each piece, so the limits on frames, the byte budget and back-pressur
 """
 
 import asyncio
-from typing import Any
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
@@ -28,7 +27,6 @@ class WebSocket(Layer):
         self._ping_s = timeout_s / _PINGS
         self._silences = 0
         self._pong: bytes | None = None  # only the last ping needs an answer
-        self._whole = True  # no message is half received
         self._ended = self._paused = self._blocked = False
         self._timer = self._loop.call_later(self._ping_s, self._ping)
 
@@ -43,7 +41,7 @@ class WebSocket(Layer):
         try:
             closed = self._parse(pieces)
         except ParseFailed as error:
-            log.warning("closing a WebSocket of %s: %s", self.get_extra_info("seat").host, error.code.name)
+            log.warning("closing a WebSocket of %s: %s", self.info.slot.host, error.code.name)
             self._close(error.code)
             closed = True
         if text := b"".join(pieces):
@@ -87,11 +85,9 @@ class WebSocket(Layer):
         self._paused = False
         self.below.resume_reading()
 
-    def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self._whole if name == "whole" else super().get_extra_info(name, default)
-
     def _parse(self, pieces: list[bytes]) -> bool:
         """Collect the text that has arrived, and return whether the client has closed."""
+        info = self.info
         for count, frame in enumerate(self._codec.received_frames()):
             payload = frame.payload
             if isinstance(payload, tuple):
@@ -104,8 +100,8 @@ class WebSocket(Layer):
             elif self._binary and frame.opcode is Opcode.BINARY:
                 pieces.append(piece)
             elif frame.opcode is not Opcode.PONG:
-                self._whole = frame.message_finished
-                pieces += (piece, b"\n") if self._whole else (piece,)
+                info.at_message_end = frame.message_finished
+                pieces += (piece, b"\n") if info.at_message_end else (piece,)
             if count == _TURN_MESSAGES:
                 self.below.pause_reading()
                 self._loop.call_soon(self._read_on)
@@ -124,7 +120,7 @@ class WebSocket(Layer):
         """Time for which we do not read is not the client's."""
         self._silences = 0 if self._paused or self._ended else self._silences + 1
         if self._silences > _PINGS:
-            log.warning("closing a WebSocket of %s, which answers no ping", self.get_extra_info("seat").host)
+            log.warning("closing a WebSocket of %s, which answers no ping", self.info.slot.host)
             self.below.abort()
             return
         if self._silences and not self._blocked:

@@ -8,7 +8,8 @@ from msgspec import json
 
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
-from ppmq.daemon.native.connection import Connections, NativeConnection
+from ppmq.daemon.native.connection import NativeConnection
+from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.storage.memory import MemoryStore
 from tests.engine.bench import Host, one_queue

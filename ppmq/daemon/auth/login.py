@@ -1,12 +1,11 @@
 """Who a connection's client is: by its uid on the Unix socket, and by AUTH or Anonymous on the network."""
 
 import asyncio
-import socket
-import struct
 from collections.abc import Callable
 
 from ppmq.daemon.auth.authenticator import Authenticator
-from ppmq.daemon.net.connection_limits import ConnectionLimits, ConnectionSlot
+from ppmq.daemon.net.connection_info import ConnectionInfo, UnixCredentials
+from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.engine.access import Access
 from ppmq.engine.client import Client
 from ppmq.protocol.errors import Code, Refused
@@ -15,7 +14,6 @@ from ppmq.protocol.frames import Frame
 
 _FAILED_LOGINS = 3
 _REMOVED = "the config no longer lets this user in"
-_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class Login:
@@ -33,27 +31,20 @@ class Login:
             connection_limits,
             wake,
         )
-        self._local = self._left = False
-        self._uid = 0
-        self._account: str | None = None  # of a Unix client that another node relays
+        self._left = False
+        self._credentials: UnixCredentials | None = None
         self._checking: asyncio.Task[Access | Refused] | None = None
         self._failures = 0
         self._refusal = Refused(Code.DENIED, "log in first, with AUTH")
 
-    def identify(self, transport: asyncio.Transport, fail: Callable[[BadFrame], None]) -> None:
-        """Admit a new client, if it needs no login."""
-        slot: ConnectionSlot | None = transport.get_extra_info("seat")
-        self._fail = fail
-        self._slot = slot or ConnectionSlot(self._connection_limits, "", transport.abort)
-        self._client.node = transport.get_extra_info("node", "")
-        through = f" on {self._client.node}" if self._client.node else ""
-        credentials = (
-            transport.get_extra_info("credentials") if slot else (*peer_credentials(transport), None)
-        )
-        if credentials:
-            self._local, (pid, self._uid, self._account) = True, credentials
-            self._client.peer = f"pid {pid} (uid {self._uid}){through}"
-            if not self._accept(self._authenticator.of_uid(self._uid, self._account)):
+    def identify(self, info: ConnectionInfo, fail: Callable[[BadFrame], None]) -> None:
+        """Accept a new client at once if it needs no login. `fail` ends the connection with an error."""
+        self._fail, self._slot, self._credentials = fail, info.slot, info.credentials
+        self._client.node = info.node
+        through = f" on {info.node}" if info.node else ""
+        if local := info.credentials:
+            self._client.peer = f"pid {local.pid} (uid {local.uid}){through}"
+            if not self._accept(self._authenticator.of_uid(local.uid, local.account)):
                 fail(self._too_many_connections())
             return
         self._client.peer = self._slot.host + through
@@ -76,7 +67,7 @@ class Login:
         if frame_bytes > (limit_bytes := self._connection_limits.limits.frame_bytes_before_auth):
             cause = f"an AUTH may have {limit_bytes} bytes (Limits.FrameBytesBeforeAuth)"
             raise Refused(Code.TOO_LARGE, cause)
-        if self._local:
+        if self._credentials:
             return True  # the kernel has said who it is, and no password changes that
         if not frame.user or not frame.password:
             raise Refused(Code.INVALID, f"{'password' if frame.user else 'user'} is missing")
@@ -109,11 +100,10 @@ class Login:
 
     def review_rights(self) -> Client | None:
         client, authenticator = self._client, self._authenticator
-        access = (
-            authenticator.of_uid(self._uid, self._account)
-            if self._local
-            else authenticator.rights_now(client.access)
-        )
+        if local := self._credentials:
+            access: Access | None = authenticator.of_uid(local.uid, local.account)
+        else:
+            access = authenticator.rights_now(client.access)
         if access == client.access:
             return None
         client.access = access or Access(client.access.user)
@@ -161,14 +151,6 @@ class Login:
                 Code.UNAVAILABLE, f"the login could not be checked {limit}; try again", fatal=True
             )
         return BadFrame(Code.DENIED, f"there was no login {limit}", fatal=True)
-
-
-def peer_credentials(transport: asyncio.BaseTransport) -> tuple[int, int]:
-    """The pid and uid of a Unix socket's client."""
-    sock = transport.get_extra_info("socket")
-    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
-    pid, uid, _ = _PEER_CREDENTIALS.unpack(packed)
-    return pid, uid
 
 
 def _removed() -> BadFrame:

@@ -1,14 +1,13 @@
-"""An MQTT client's connection: its bytes in and out, its clocks, and when to stop reading."""
+"""The connection of an MQTT client. It feeds the input to the state machine, and enforces the keep-alive."""
 
 import asyncio
 from typing import cast
 
 from ppmq.config.listeners import MqttSettings
 from ppmq.daemon.logs import log
-from ppmq.daemon.native.connection import Connections
+from ppmq.daemon.net.base_connection import ENDED, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
-from ppmq.daemon.net.connection_limits import ConnectionSlot
-from ppmq.daemon.net.layer import Data
+from ppmq.daemon.net.layer import Data, Layer
 from ppmq.engine.access import Access
 from ppmq.engine.engine import Engine
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason
@@ -17,104 +16,53 @@ from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.limits import KIB
 
 _TURN_BYTES = 128 * KIB
-_UNREAD_ANSWERED_BYTES = 1024 * KIB  # of its packets, while it reads none of our answers
+_UNREAD_ANSWERED_BYTES = 1024 * KIB  # We handle this much input from a client that reads none of our answers.
 
 # The loop reads into these and hands them over at once, so all connections share them.
 _LARGE_READ = memoryview(bytearray(_TURN_BYTES))
 _SMALL_READ = _LARGE_READ[: 4 * KIB]
 
 
-class MqttConnection:
-    """Feeds the bytes of a socket to an MqttStateMachine, and writes what that answers."""
+class MqttConnection(BaseConnection):
+    __slots__ = ("_checking", "_connack_sent", "_fault", "_heard_s", "_keep_alive_timer", "_machine", "_slot")
 
-    __slots__ = (
-        "_blocked",
-        "_checking",
-        "_ended",
-        "_fault",
-        "_half_sent_s",
-        "_heard_s",
-        "_machine",
-        "_progress",
-        "_reading",
-        "_shared",
-        "_slot",
-        "_timer",
-        "_timer_s",
-        "_transport",
-        "_unread_bytes",
-        "_welcomed",
-        "_woken",
-    )
+    TURN_BYTES = _TURN_BYTES
 
     def __init__(self, shared: Connections, listener: MqttSettings) -> None:
-        self._shared = shared
+        super().__init__(shared)
         self._machine = MqttStateMachine(self, listener)
-        self._transport: asyncio.Transport | None = None
         self._checking: asyncio.Task[FatalProtocolError | None] | None = None
-        self._fault: FatalProtocolError | None = None  # found between two turns
-        self._reading = True
-        self._ended = False  # no more input will come
-        self._blocked = False  # the client does not take our bytes as fast as we write them
-        self._unread_bytes = 0
-        self._woken = False
-        self._welcomed = False  # its CONNACK has left
-        self._heard_s = 0.0  # when its last whole packet came
-        self._half_sent_s = 0.0  # since when we wait for the rest of one
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_s = 0.0
-        self._progress: tuple[int, int] | None = None
+        self._fault: FatalProtocolError | None = None  # An error found between turns waits here for the next.
+        self._connack_sent = False
+        self._heard_s = 0.0  # Its last whole packet came at this time.
+        self._keep_alive_timer: asyncio.TimerHandle | None = None
 
-    # The socket's side
+    # The transport calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(high=0)
-        self._slot: ConnectionSlot = transport.get_extra_info("seat")
-        self._shared.engine_loop.sources[self] = None
+        super().connection_made(transport)
+        self._slot = cast(Layer, transport).info.slot
 
     def get_buffer(self, sizehint: int) -> memoryview:
         is_open = self._machine.stage is Stage.OPEN
-        return _LARGE_READ if is_open and self._shared.budget.has_shared_input() else _SMALL_READ
+        return _LARGE_READ if is_open and self._budget.has_shared_input() else _SMALL_READ
 
     def data_received(self, data: Data) -> None:
-        machine, budget = self._machine, self._shared.budget
+        machine = self._machine
         if machine.stage is Stage.OVER:
             return
         machine.framer.feed(data)
         self._progress = None
-        self._shared.engine_loop.activate(self)
+        self._engine_loop.activate(self)
         if (size_bytes := len(machine.framer)) >= ALLOWANCE_BYTES:
-            if machine.stage is Stage.OPEN:
-                budget.hold_input(self, size_bytes)
-            if (
-                machine.stage is not Stage.OPEN
-                or size_bytes >= _TURN_BYTES
-                or not budget.may_read(self, True)
-            ):
-                self._read(False)
-
-    def eof_received(self) -> bool:
-        self._ended = True
-        self.wake()
-        return True
+            self._throttle_input(size_bytes, machine.stage is Stage.OPEN, may_ack=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport, self._ended, self._blocked = None, True, False
-        self._shared.budget.hold_output(self, 0)
+        super().connection_lost(exc)
         if self._checking:
             self._checking.cancel()
-        self.wake()
 
-    def pause_writing(self) -> None:
-        self._blocked = True
-
-    def resume_writing(self) -> None:
-        self._blocked, self._unread_bytes, self._progress = False, 0, None
-        self._shared.budget.hold_output(self, 0)
-        self.wake()
-
-    # The conversation's side
+    # The state machine calls these.
 
     def take_slot(self, anonymous: bool) -> bool:
         if self._transport and not self._slot.take(anonymous=anonymous):
@@ -126,34 +74,24 @@ class MqttConnection:
         self._checking = asyncio.create_task(self._check(user, password))
         self._checking.add_done_callback(lambda _: self.wake())
 
-    def has_room(self) -> bool:
-        return not (self._blocked or self._ended) and self._shared.budget.may_write(self)
-
     def flush(self) -> None:
-        data, transport = self._machine.encoder.take(), self._transport
-        if data and transport and not transport.is_closing():
-            transport.write(data)
-            if self._blocked:
-                self._shared.budget.hold_output(self, transport.get_write_buffer_size())
-
-    def wake(self) -> None:
-        if self in self._shared.engine_loop.sources:
-            self._woken = True
-            self._shared.engine_loop.activate(self)
+        if data := self._machine.encoder.take():
+            self.send(data)
 
     def warn(self, cause: str) -> None:
         session = self._machine.session
         who = f" {quoted(session.client_id)} of user {quoted(session.entry.user)}" if session else ""
         log.warning("MQTT client%s at %s: %s", who, self._slot.host, cause)
 
-    # The turn's side
+    # The engine loop calls these.
 
     def client(self) -> None:
-        """The next engine knows its session from the store."""
+        """Return nothing, since a new engine loads the session from the store."""
 
     def work(self, engine: Engine | None) -> None:
-        machine, engine_loop = self._machine, self._shared.engine_loop
+        machine, engine_loop = self._machine, self._engine_loop
         sessions = engine.runtime.sessions if engine else None
+        self._limits = engine_loop.settings.limits  # A reload applies to open MQTT connections too.
         if self._fault:
             machine.fail(sessions, self._fault)
         if self._checking and self._checking.done():
@@ -164,10 +102,10 @@ class MqttConnection:
                 machine.checked(sessions, checked.result())
                 self._heard_s = engine_loop.loop.time()
         before_bytes = len(machine.framer)
-        if machine.work(sessions, engine_loop.settings.limits):
-            self._heard_s, self._half_sent_s = engine_loop.loop.time(), 0.0
+        if machine.work(sessions, self._limits):
+            self._heard_s, self._half_sent_s = engine_loop.loop.time(), None
             self._unread_bytes += before_bytes - len(machine.framer) if self._blocked else 0
-        if self._ended and not (machine.has_work() or machine.stage is Stage.CHECKING):
+        if self._state >= ENDED and not (machine.has_work() or machine.stage is Stage.CHECKING):
             machine.end(sessions)
         if self._woken and sessions:
             self._woken = False
@@ -177,122 +115,85 @@ class MqttConnection:
         return False
 
     def after_commit(self) -> None:
-        machine, budget = self._machine, self._shared.budget
+        machine = self._machine
         self.flush()
         if machine.stage is Stage.OVER:
             self._finish()
             return
-        if machine.stage is Stage.OPEN:
-            self._welcomed = True
-            budget.hold_input(self, len(machine.framer))
-        if machine.has_work():
-            self._shared.engine_loop.activate(self)
+        is_open, has_work, size_bytes = machine.stage is Stage.OPEN, machine.has_work(), len(machine.framer)
+        if is_open:
+            self._connack_sent = True
+            self._hold_input(size_bytes)
+        if has_work:
+            self._engine_loop.activate(self)
         elif machine.stage is Stage.CHECKING or self._unread_bytes >= _UNREAD_ANSWERED_BYTES:
-            self._read(False)
+            self._set_reading(False)
         else:
-            self._read(budget.may_read(self, True))
-            if machine.framer and self._reading and not self._half_sent_s:
-                self._half_sent_s = self._shared.engine_loop.loop.time()
-        self._set_timer()
+            self._set_reading(self._budget.may_read(self, True))
+        self._time_half_sent(is_open and size_bytes > 0 and not has_work)
+        if machine.keep_alive_s and self._keep_alive_timer is None:
+            self._check_keep_alive()
 
     def recover(self) -> None:
-        """Only a new connection tells the client that it must send again what was not acknowledged."""
+        """Disconnect, since only a new connection makes the client send again what was not acknowledged."""
         if self._machine.stage in (Stage.OPEN, Stage.OVER):
             self._machine.encoder.take()
-            self.dismiss(Reason.UNSPECIFIED_ERROR, "the store failed or moved; connect again")
+            self.disconnect(Reason.UNSPECIFIED_ERROR, "the store failed or moved; connect again")
 
-    def dismiss(self, reason: Reason, cause: str) -> None:
-        """Between two turns. The next engine takes the session's connection for lost."""
+    # The daemon calls these.
+
+    def disconnect(self, reason: Reason, cause: str) -> None:
+        """Close between two turns. The next engine treats the session's connection as lost."""
         machine = self._machine
         if machine.session:
             machine.session.outlet = None
-            if self._welcomed:
+            if self._connack_sent:
                 machine.send_disconnect(reason, cause)
         machine.end(None)
         self.flush()
         self._finish()
 
     def review_rights(self) -> None:
-        session, authenticator = self._machine.session, self._shared.authenticator
-        if session and authenticator.rights_now(Access(session.entry.user)) is None:
-            self._fail(FatalProtocolError(Reason.NOT_AUTHORIZED, "its user has left the config"))
-
-    def evict_if_stuck(self) -> None:
-        if self._transport and (self._blocked or self._half_sent_s):
-            progress = (len(self._machine.framer), self._transport.get_write_buffer_size())
-            if progress == self._progress:
-                self.warn("closing: it stalls while others wait for its share of BufferedBytes")
-                self._transport.abort()
-            self._progress = progress
+        session = self._machine.session
+        if session and self._shared.authenticator.rights_now(Access(session.entry.user)) is None:
+            self._fail(Reason.NOT_AUTHORIZED, "its user has left the config")
 
     async def _check(self, user: str, password: str) -> FatalProtocolError | None:
         try:
             await self._shared.authenticator.log_in(user, password, self._slot.host)
         except Refused as refusal:
             busy = refusal.code == Code.UNAVAILABLE
-            return FatalProtocolError(
-                Reason.SERVER_BUSY if busy else Reason.BAD_USER_NAME_OR_PASSWORD, refusal.message
-            )
+            reason = Reason.SERVER_BUSY if busy else Reason.BAD_USER_NAME_OR_PASSWORD
+            return FatalProtocolError(reason, refusal.message)
         return None
 
-    def _read(self, wanted: bool) -> None:
-        if wanted != self._reading and self._transport and not self._ended:
-            self._reading = wanted
-            if wanted:
-                self._transport.resume_reading()
-            else:
-                self._transport.pause_reading()
-
-    def _deadline(self) -> tuple[float, bool] | None:
-        """When it has been silent for too long, and whether that is by its keep-alive."""
-        deadlines = []
-        if keep_alive_s := self._machine.keep_alive_s:
-            deadlines.append((self._heard_s + 1.5 * keep_alive_s, True))
-        if self._half_sent_s and self._machine.stage is Stage.OPEN:
-            deadlines.append(
-                (self._half_sent_s + self._shared.engine_loop.settings.limits.frame_time_ns / 1e9, False)
-            )
-        return min(deadlines, default=None)
-
-    def _set_timer(self) -> None:
-        if (self._timer is None or self._half_sent_s) and (deadline := self._deadline()):
-            if self._timer and self._timer_s <= deadline[0]:
-                return
-            if self._timer:
-                self._timer.cancel()
-            loop, self._timer_s = self._shared.engine_loop.loop, deadline[0]
-            self._timer = loop.call_later(deadline[0] - loop.time() + 0.001, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer, now_s = None, self._shared.engine_loop.loop.time()
-        if self._machine.has_work() or not (self._reading or self._blocked):
-            # Time for which we do not read is not the client's.
-            self._heard_s, self._half_sent_s = now_s, 0.0
-        if (deadline := self._deadline()) is None or deadline[0] > now_s:
-            self._set_timer()
-        elif deadline[1]:
-            self._fail(
-                FatalProtocolError(Reason.KEEP_ALIVE_TIMEOUT, "it was silent for 1.5 times its keep-alive")
-            )
+    def _check_keep_alive(self) -> None:
+        loop = self._engine_loop.loop
+        if self._machine.has_work() or not (self._state is READING or self._blocked):
+            self._heard_s = loop.time()  # The client is not to blame for time in which we do not read.
+        if (left_s := self._heard_s + 1.5 * self._machine.keep_alive_s - loop.time()) > 0:
+            self._keep_alive_timer = loop.call_later(left_s + 0.001, self._check_keep_alive)
         else:
-            self._fail(
-                FatalProtocolError(Reason.UNSPECIFIED_ERROR, "a packet stayed half sent (Limits.FrameTime)")
-            )
+            self._fail(Reason.KEEP_ALIVE_TIMEOUT, "it was silent for 1.5 times its keep-alive")
 
-    def _fail(self, fault: FatalProtocolError) -> None:
-        self._fault = fault
+    def _buffered_bytes(self) -> int:
+        return len(self._machine.framer)
+
+    def _on_half_sent_timeout(self) -> None:
+        if not self._machine.has_work():
+            self._fail(Reason.UNSPECIFIED_ERROR, "a packet stayed half sent (Limits.FrameTime)")
+
+    def _on_eviction(self) -> None:
+        self.warn("closing: it stalls while others wait for its share of BufferedBytes")
+
+    def _fail(self, reason: Reason, cause: str) -> None:
+        self._fault = FatalProtocolError(reason, cause)
         self.wake()
 
     def _finish(self) -> None:
-        shared = self._shared
-        shared.engine_loop.sources.pop(self, None)
-        shared.authenticator.authenticated.pop(self, None)
-        shared.budget.forget(self)
-        if self._timer:
-            self._timer.cancel()
+        self._shared.authenticator.authenticated.pop(self, None)
+        if self._keep_alive_timer:
+            self._keep_alive_timer.cancel()
         if self._checking:
             self._checking.cancel()
-        if transport := self._transport:
-            transport.close()
-            if self._blocked:
-                shared.budget.hold_output(self, transport.get_write_buffer_size())
+        super()._finish()

@@ -6,7 +6,7 @@ from functools import partial
 from ppmq.config.listeners import MqttSettings
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.mqtt.connection import MqttConnection
-from ppmq.daemon.native.connection import Connections
+from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.layer import Receiver
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.server import Daemon
@@ -49,4 +49,4 @@ class _ShutdownNotifier(asyncio.Server):
     def close(self) -> None:
         for source in list(self._engine_loop.sources):
             if isinstance(source, MqttConnection):
-                source.dismiss(Reason.SERVER_SHUTTING_DOWN, "the daemon stops")
+                source.disconnect(Reason.SERVER_SHUTTING_DOWN, "the daemon stops")

@@ -7,6 +7,8 @@ So it keeps no buffer that the byte budget does not know of, and the socket's ba
 import asyncio
 from typing import Any, Protocol, cast
 
+from ppmq.daemon.net.connection_info import ConnectionInfo
+
 Data = bytes | memoryview
 
 
@@ -37,6 +39,10 @@ class Layer(asyncio.Transport):
 
     def __init__(self, above: Receiver) -> None:
         self.above = above
+
+    @property
+    def info(self) -> ConnectionInfo:
+        return cast(Layer, self.below).info
 
     # Upwards
 

@@ -43,7 +43,7 @@ class Tls(Layer):
                     self._decrypt()
             self._flush()
         except ssl.SSLError as error:
-            host = self.below.get_extra_info("seat").host
+            host = self.info.slot.host
             log.warning("TLS with %s failed: %s", host, getattr(error, "verify_message", error.reason))
             self._ended = True
             self._flush()  # the alert, which tells the client why
