@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec import DecodeError, Struct, json
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Reply = dict[str, Any]
 
 
-class Wait(NamedTuple):
+class Wait(Struct):
     """A generator yields this to be resumed once `until()` is true, or after `seconds`."""
 
     until: Callable[[], object]
@@ -185,6 +185,14 @@ class Channel:
     def wants_input(self) -> bool:
         return bool(self._calls) or not (self.listener and self.listener.is_full())
 
+    def expects_only(self, call: Call | None) -> bool:
+        """Return whether the channel is ready, and awaits no bytes other than the reply to this call."""
+        own = call is not None and call.id in self._calls
+        return self.ready and len(self._calls) == own and not (self.listener or self._input)
+
+    def has_output(self) -> bool:
+        return bool(self._unsent)
+
     def next_backoff(self) -> float:
         """Return the seconds to wait before a retry. They grow until the daemon answers a call."""
         self._backoff_seconds = longer_backoff(self._backoff_seconds)
@@ -278,7 +286,8 @@ class Channel:
     def _new_call(self, frame: Reply, repeatable: bool, on_done: Callable[[Call], None] | None) -> Call:
         self._last_id += 1
         given = {name: value for name, value in frame.items() if value is not None}
-        return Call(self._last_id, encode({**given, "id": self._last_id}) + b"\n", repeatable, on_done)
+        given["id"] = self._last_id
+        return Call(self._last_id, encode(given) + b"\n", repeatable, on_done)
 
     def _begin(self) -> None:
         waiting, self.ready = list(self._calls.values()), True
@@ -352,7 +361,7 @@ class Channel:
                 self._finish(call)
 
     def _finish(self, call: Call) -> None:
-        del self._calls[call.id]
+        self._calls.pop(call.id, None)
         if call.on_done:
             call.on_done(call)
 

@@ -1,4 +1,9 @@
-"""This driver runs a channel with a socket and a thread, which acks and reconnects in the background."""
+"""This driver runs a channel with a socket and a thread, which acks and reconnects in the background.
+
+Waking the thread for a reply, only for it to wake the caller, would take much of a short call's time. So
+while a program makes one call at a time, each caller polls the socket and reads its own reply, and the thread
+watches only for the connection's end. In every other case the thread reads, and the callers wait for it.
+"""
 
 import contextlib
 import functools
@@ -8,9 +13,9 @@ import socket
 import threading
 import weakref
 from time import monotonic
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
-from ppmq.client.core.channel import Channel, Steps
+from ppmq.client.core.channel import Call, Channel, Steps, Wait
 from ppmq.client.endpoint import Endpoint, has_tls, keep_alive
 from ppmq.protocol.errors import Error
 
@@ -18,6 +23,9 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 256 << 10
 _LONGEST_WAIT_SECONDS = 1e9
+_CALLER_BYTES = 16 << 10  # A longer reply is left to the thread.
+_CALLER_SECONDS = 0.1  # So is a slower one.
+_LONE_CALLS = 3  # Callers read from this lone call in a row on, as each change of reader wakes the thread.
 
 
 class ThreadDriver:
@@ -26,7 +34,8 @@ class ThreadDriver:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
-        if any(map(has_tls, channel.endpoints)):
+        self._has_tls = any(map(has_tls, channel.endpoints))
+        if self._has_tls:
             import ssl
 
             self._would_block += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -37,25 +46,48 @@ class ThreadDriver:
         self.lock = threading.RLock()
         self._changed = threading.Condition(self.lock)
         self._socket: socket.socket | None = None
-        # This socket pair wakes the thread, and exists while the thread runs.
+        self._caller_poller = select.poll()
+        # This socket pair exists while the thread runs. The thread polls one end, and a caller the other.
         self._wakeup: tuple[socket.socket, socket.socket] | None = None
         self._output = memoryview(b"")
         self._written: list[int] = []  # These add up to the bytes of `_output` that are sent.
         # The thread is waiting for these socket events, and until this time.
         self._polling: tuple[int, float | None] = (0, None)
 
+        self._unparsed: list[bytes] = []  # This is what a caller has read and left for the thread.
+        self._lone_calls = 0  # This counts the latest calls in a row that had the channel to themselves.
+        self._polled_call: Call | None = None  # The caller of this one is polling for its reply.
+        self._caller_was_woken = False
+
     def run(self, steps: Steps[T]) -> T:
-        with self.lock:
-            try:
-                while True:
+        """Run the steps and return their result. The caller may read the reply that they first wait for."""
+        polled = None
+        try:
+            with self.lock:
+                wait = next(steps)
+                if not self._caller_may_read(wait):
+                    self._run_to_end(wait, steps)
+                polled = self._polled_call = wait.call
+                connection, poller = self._socket, self._caller_poller
+                self.pump()
+            began = monotonic()
+            seconds = _CALLER_SECONDS if wait.seconds is None else min(max(wait.seconds, 0), _CALLER_SECONDS)
+            poller.poll(seconds * 1000)
+            with self.lock:
+                if connection and connection is self._socket and self.channel.expects_only(polled):
+                    self._read_as_caller(connection)
+                self._end_caller_poll(polled)
+                if wait.until():
                     wait = next(steps)
-                    self.pump()
-                    seconds = None if wait.seconds is None else min(wait.seconds, _LONGEST_WAIT_SECONDS)
-                    self._changed.wait_for(wait.until, seconds)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            finally:
+                elif wait.seconds is not None:
+                    wait.seconds -= monotonic() - began
+                self._run_to_end(wait, steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            with self.lock:
+                self._end_caller_poll(polled)
                 steps.close()
                 self.pump()
 
@@ -68,13 +100,12 @@ class ThreadDriver:
         elif self._wakeup is None:
             if self.channel.wants_connection():
                 self._wakeup = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-                threading.Thread(
-                    target=self._serve, args=(self._wakeup[0],), name="ppmq", daemon=True
-                ).start()
+                threading.Thread(target=self._serve, args=self._wakeup, name="ppmq", daemon=True).start()
         elif self._socket:
             self._write(self._socket)
             events, wakes_at = self._polling
-            if self._events() & ~events or (due is not None and (wakes_at is None or due < wakes_at)):
+            is_due_sooner = due is not None and (wakes_at is None or due < wakes_at)
+            if is_due_sooner or self._unparsed or self._events() & ~events:
                 self._wake_thread()
 
     def abandon(self) -> None:
@@ -82,18 +113,65 @@ class ThreadDriver:
         self.channel.abandoned = True
         self._wake_thread()
 
+    def _run_to_end(self, wait: Wait, steps: Steps[T]) -> NoReturn:
+        """Run the steps while the thread reads, until they raise StopIteration."""
+        while True:
+            self.pump()
+            seconds = None if wait.seconds is None else min(wait.seconds, _LONGEST_WAIT_SECONDS)
+            self._changed.wait_for(wait.until, seconds)
+            wait = next(steps)
+
+    def _caller_may_read(self, wait: Wait) -> bool:
+        """Count the call if it is a lone one, and return whether its caller should read the reply.
+
+        A caller never reads TLS, whose `recv` is Python code that Ctrl-C could interrupt with bytes in hand.
+        """
+        if wait.call and not (self._has_tls or self._polled_call) and self.channel.expects_only(wait.call):
+            self._lone_calls += 1
+        else:
+            self._lone_calls = 0
+        return self._lone_calls >= _LONE_CALLS
+
+    def _read_as_caller(self, connection: socket.socket) -> None:
+        """Read whole frames. Leave anything else to the thread, such as half a frame, the end or an error."""
+        try:
+            if not self._unparsed:
+                # One call reads and keeps the bytes, so that Ctrl-C cannot come between the two.
+                self._unparsed.extend(map(connection.recv, [_CALLER_BYTES]))
+                if (data := b"".join(self._unparsed)).endswith(b"\n"):
+                    self.channel.received(data)
+                    self._unparsed.clear()
+        except (OSError, Error):
+            pass
+
+    def _end_caller_poll(self, call: Call | None) -> None:
+        if call and call is self._polled_call:
+            self._polled_call = None
+            if not call.is_done():
+                self._lone_calls = 0  # The thread must read the reply, even if the call is given up.
+            if self._caller_was_woken and self._wakeup:
+                with contextlib.suppress(BlockingIOError):
+                    self._wakeup[1].recv(4096)
+            self._caller_was_woken = False
+
+    def _wake_caller(self, wakeup: socket.socket) -> None:
+        """Wake a caller that is polling, because its reply will not come from the socket any more."""
+        if self._polled_call and not self._caller_was_woken:
+            self._caller_was_woken = True
+            wakeup.send(b"!")
+
     def _wake_thread(self) -> None:
         if wakeup := self._wakeup:
             with contextlib.suppress(OSError):
                 wakeup[1].send(b"!")
 
-    def _serve(self, wakeup: socket.socket) -> None:
+    def _serve(self, wakeup: socket.socket, caller_wakeup: socket.socket) -> None:
         channel = self.channel
         while True:
             cause: Exception | None = None
             try:
                 with _dial(channel.endpoint, channel.dial_seconds) as connection:
-                    self._run_connection(connection, wakeup)
+                    self._run_connection(connection, wakeup, caller_wakeup)
             except (OSError, Error) as error:
                 cause = error
             with self.lock:
@@ -107,19 +185,28 @@ class ThreadDriver:
                     self._close_wakeup()
                     return
 
-    def _run_connection(self, connection: socket.socket, wakeup: socket.socket) -> None:
+    def _run_connection(
+        self, connection: socket.socket, wakeup: socket.socket, caller_wakeup: socket.socket
+    ) -> None:
         channel, poller = self.channel, select.poll()
         poller.register(wakeup, select.POLLIN)
         with self.lock:
             self._socket, self._output, self._written = connection, memoryview(b""), []
+            self._caller_poller = select.poll()
+            self._caller_poller.register(connection, select.POLLIN)
+            self._caller_poller.register(caller_wakeup, select.POLLIN)
             channel.hang_up = functools.partial(_hang_up, connection)
             channel.opened()
         try:
-            readable = False
+            readable = timed_out = False
             while True:
                 with self.lock:
-                    if readable and not channel.closed and not self._read(connection):
+                    if (readable or self._unparsed) and not channel.closed and not self._read(connection):
                         return
+                    if self._polled_call and self._polled_call.is_done():
+                        self._wake_caller(wakeup)
+                    if timed_out:
+                        self._lone_calls = 0  # A heartbeat's reply has no caller to read it.
                     due = channel.tick()
                     if channel.closed:
                         return
@@ -129,14 +216,21 @@ class ThreadDriver:
                     self._changed.notify_all()
                 ready = dict(poller.poll(None if due is None else max(0, due - monotonic()) * 1000))
                 readable = bool(ready.get(connection.fileno(), 0) & ~select.POLLOUT)
+                timed_out = not ready
                 if wakeup.fileno() in ready:
                     wakeup.recv(4096)
         finally:
             with self.lock:
-                self._socket = None
+                self._socket, self._lone_calls = None, 0
+                self._unparsed.clear()
+                self._wake_caller(wakeup)
 
     def _events(self) -> int:
-        return (select.POLLIN if self.channel.wants_input() else 0) | (select.POLLOUT if self._output else 0)
+        """Return the socket events that the thread should wait for."""
+        writing = select.POLLOUT if self._output else 0
+        if self._lone_calls >= _LONE_CALLS and self.channel.expects_only(self._polled_call):
+            return select.POLLRDHUP | writing
+        return (select.POLLIN if self.channel.wants_input() else 0) | writing
 
     def _read(self, connection: socket.socket) -> bool:
         """Read once, and return False at the end of the stream.
@@ -144,7 +238,7 @@ class ThreadDriver:
         A chunk is larger than a TLS record, so no decrypted bytes stay behind where poll cannot see them.
         """
         try:
-            data = connection.recv(_CHUNK_BYTES)
+            data = self._unparsed.pop() if self._unparsed else connection.recv(_CHUNK_BYTES)
         except self._would_block:
             return True
         self.channel.received(data)
@@ -152,7 +246,7 @@ class ThreadDriver:
 
     def _write(self, connection: socket.socket) -> None:
         try:
-            while True:
+            while self._output or self.channel.has_output():
                 rest = self._output[sum(self._written) :] or memoryview(self.channel.take_output())
                 self._output, self._written = rest, []
                 if not rest:
