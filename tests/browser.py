@@ -1,4 +1,4 @@
-"""Headless Chromium. A test module imports the `browser` fixture, and its tests share one window."""
+"""Runs headless Chromium. A test module imports the `browser` fixture, and its tests share it."""
 
 import shutil
 
@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def browser():
-    """A selenium driver that reaches only this host. `browser.get_log("browser")` has the console."""
+    """Give a selenium driver that reaches only this host. `get_log("browser")` has its console."""
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs the packages chromium and chromium-driver")
@@ -17,7 +17,7 @@ def browser():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     for argument in (
         "--headless=new",
-        "--no-sandbox",  # Chromium has none for root, or in most containers
+        "--no-sandbox",  # Chromium has none for root, or in most containers.
         "--disable-dev-shm-usage",
         "--disable-gpu",
         "--disable-background-networking",

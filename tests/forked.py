@@ -16,7 +16,7 @@ _start_afresh = Daemon.start
 
 
 class Forked:
-    """As much of Popen as tests use."""
+    """Imitates as much of Popen as the tests use."""
 
     def __init__(self, words, env, cwd, log):
         self._process = _context.Process(target=_main, args=(words, env, cwd, log))

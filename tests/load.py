@@ -1,4 +1,4 @@
-"""Publishers and a worker that keep a real daemon busy until it goes, and the account of what they saw."""
+"""Keeps a real daemon busy with publishers and a worker until it ends, and checks what they saw."""
 
 import time
 from collections import deque
@@ -18,7 +18,7 @@ _FRAME_MESSAGES = 7
 class Load:
     def __init__(self, daemon, padding=0):
         self._daemon, self._padding, self._frames = daemon, "." * padding, count()
-        self.confirmed, self.seen, self._acked = {}, {}, set()  # the names of messages, by offset
+        self.confirmed, self.seen, self._acked = {}, {}, set()  # Each is keyed by offset.
         self.refusals = []
 
     @contextmanager
@@ -49,7 +49,7 @@ class Load:
         assert self._daemon.counts()["acked"] == len(names)
 
     def _message(self, name):
-        """Each kind of reference has its turn."""
+        """Refer to the messages by each kind of reference in rotation."""
         kinds = [{}, {"Priority": 1}, {"Expires": "2200-01-01T00:00:00Z"}, {"Delay": "1ms"}, {}]
         return {"Key": name, "Payload": name + self._padding, **kinds[hash(name) % len(kinds)]}
 
@@ -65,7 +65,8 @@ class Load:
 
     def _consume(self, worker):
         """A failure of the store takes back what is in flight. Nothing else excuses a second delivery."""
-        unacked, sent = deque(), {}  # by offset, how many failures there had surely been before it was sent
+        # For each offset, `sent` has how many failures there had surely been before it was sent.
+        unacked, sent = deque(), {}
         failures = self._failures()
 
         def receive():
@@ -81,7 +82,7 @@ class Load:
             while unacked or receive():
                 (offsets, before_delivery), before_ack = unacked.popleft(), self._failures()
                 is_confirmed = worker.ask(acks=offsets, **worker.queue)["ok"]
-                while worker.pushed:  # these came ahead of the confirm
+                while worker.pushed:  # These came ahead of the confirm.
                     receive()
                 failures = before_ack
                 if is_confirmed and self._failures() == before_delivery:

@@ -1,4 +1,4 @@
-"""Users, certificates and network clients for a daemon of tests/rig.py."""
+"""Makes users, certificates and network clients for a daemon of tests/rig.py."""
 
 import json
 import socket
@@ -74,7 +74,7 @@ def all_at_once(daemon, peers, data):
 
 
 class Authority:
-    """A CA, with a certificate for the daemon and one for a client."""
+    """Acts as a CA, with a certificate for the daemon and one for a client."""
 
     def __init__(self, folder: Path):
         import trustme

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, which stands for the network between a daemon and its database."""
+"""This TCP relay on loopback stands for the network between a daemon and its database."""
 
 import socket
 import threading
@@ -10,7 +10,7 @@ class Relay:
         self._target = ("127.0.0.1", port)
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
-        self.flowing = threading.Event()  # while it is clear, bytes are held back
+        self.flowing = threading.Event()  # While this is clear, bytes are held back.
         self.flowing.set()
         self.refusing = False
         self.requests = 0

@@ -1,4 +1,4 @@
-"""A real daemon process for tests, and bare sockets to it."""
+"""Runs a real daemon process for tests, and opens bare sockets to it."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _PORTS = cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 2000), 2000))
 
 
 def eventually(condition, patience_s=PATIENCE_S):
-    """The first true result of the condition."""
+    """Poll the condition, and return its first true result."""
     deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -46,7 +46,7 @@ def to_messages(items):
 
 
 def unused_port():
-    """One that the kernel does not give to outgoing connections, and that no parallel worker will choose."""
+    """Return a port that neither an outgoing connection nor a parallel test worker will take."""
     while True:
         with socket.socket() as sock, suppress(OSError):
             sock.bind(("127.0.0.1", next(_PORTS)))
@@ -57,7 +57,7 @@ class Daemon:
     """`settings` is the config file as a dict. Change it and `restart` to edit the config."""
 
     def __init__(self, **settings):
-        self._folder = TemporaryDirectory(prefix="mq")  # pytest's folders are too long for a socket
+        self._folder = TemporaryDirectory(prefix="mq")  # pytest's folders are too long for a socket.
         self.folder = Path(self._folder.name)
         self.socket = str(self.folder / "mq.sock")
         self.config = self.folder / "ppmq.yaml"
@@ -67,7 +67,7 @@ class Daemon:
 
     @property
     def env(self):
-        """For a program that should talk to this daemon."""
+        """Return the environment for a program that should talk to this daemon."""
         return {**os.environ, "PPMQ_SOCKET": self.socket, "PPMQ_CONFIG": str(self.config)}
 
     def write_config(self):
@@ -115,13 +115,13 @@ class Daemon:
             peer.close()
 
     def counts(self, topic="t", subscriber="s"):
-        """A queue's entry in STATS, checked for its balance."""
+        """Return a queue's entry in STATS, after checking that it balances."""
         counts = self.ask(command="STATS")["topics"][topic]["subscribers"][subscriber]
         assert counts["enqueued"] == sum(counts[name] for name in COUNTS)
         return counts
 
     def run(self, *words, stdin=b""):
-        """A verb of the command line, as a CompletedProcess with bytes."""
+        """Run a verb of the command line, and return a CompletedProcess with bytes."""
         return subprocess.run([*PPMQ, *words], input=stdin, env=self.env, capture_output=True, timeout=300)
 
     def _is_listening(self):
@@ -131,7 +131,7 @@ class Daemon:
 
 
 class Peer:
-    """A client that dials in. Takes a path, or a connected socket."""
+    """Acts as a client that dials in. It takes a path, or a connected socket."""
 
     def __init__(self, address):
         self.sock = address if isinstance(address, socket.socket) else socket.socket(socket.AF_UNIX)
@@ -140,7 +140,7 @@ class Peer:
             self.sock.connect(address)
         self._lines = self.sock.makefile("rb")
         self._id = 0
-        self.pushed = deque()  # frames that came while it waited for a reply
+        self.pushed = deque()  # These frames came while it waited for a reply.
         self.queue = {}
 
     def close(self):
@@ -151,7 +151,7 @@ class Peer:
         self.sock.sendall(json.dumps(frame).encode() + b"\n")
 
     def read(self):
-        """The next frame, or None once the daemon has closed the connection."""
+        """Return the next frame, or None once the daemon has closed the connection."""
         with suppress(ConnectionResetError):
             return json.loads(self._lines.readline() or "null")
 
@@ -181,11 +181,11 @@ class Peer:
         return self.pushed.popleft() if self.pushed else self.read()
 
     def take(self):
-        """The messages of the next delivery. Waits for it."""
+        """Wait for the next delivery, and return its messages."""
         return self.next_frame()["messages"]
 
     def is_quiet(self):
-        """Whether nothing was pushed. What one turn caused is written before the next turn's reply."""
+        """Return whether nothing was pushed. A turn's output is written before the next turn's reply."""
         self.ok()
         self.ok()
         return not self.pushed
@@ -203,7 +203,7 @@ class Peer:
 
 
 class Listener:
-    """A subscriber that the daemon dials."""
+    """Acts as a subscriber that the daemon dials."""
 
     def __init__(self, path):
         Path(path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Debian's PostgreSQL, MariaDB and Redis, each durable, in a temporary folder and on loopback."""
+"""Runs Debian's PostgreSQL, MariaDB and Redis, each durable, in a temporary folder and on loopback."""
 
 import atexit
 import functools
@@ -37,14 +37,14 @@ class Server:
         self.port = unused_port()
         self.process = None
         self._user = {}
-        if os.geteuid() == 0:  # which the servers refuse to be
+        if os.geteuid() == 0:  # The servers refuse to run as root.
             nobody = pwd.getpwnam("nobody")
             self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
         self.install()
 
     def url(self, options=""):
-        """That of a new, empty store."""
+        """Return the URL of a new, empty store."""
         return f"{self.address()}?prefix={next(_prefixes)}{options}"
 
     def start(self):
@@ -76,7 +76,7 @@ class Server:
 
 
 class PostgreSQL(Server):
-    stop_signal = signal.SIGINT  # which does not wait for clients
+    stop_signal = signal.SIGINT  # With this signal, it does not wait for clients.
 
     def install(self):
         self.driver = _driver("postgresql")
@@ -140,14 +140,14 @@ SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB, "redis": Redis}
 
 @functools.cache
 def server(kind):
-    """Started once for the whole run. A test that stops it must start it again."""
+    """Return the server that the whole run shares. A test that stops it must start it again."""
     started = SERVERS[kind]()
     atexit.register(started.close)
     return started.start()
 
 
 def store_config(kind, folder):
-    """The config's keys for a new, empty store of this kind."""
+    """Return the config's keys for a new, empty store of this kind."""
     data_path = "mem" if kind == "mem" else str(folder)
     return {"DataPath": data_path, "Store": server(kind).url() if kind in REMOTE else None}
 

@@ -1,4 +1,4 @@
-"""A daemon to measure, and clients that do the least that the protocol asks."""
+"""Starts a daemon to measure, and has clients for it that do the least that the protocol asks."""
 
 import socket
 import time
@@ -14,7 +14,7 @@ from ppmq.bench.workloads import BATCH, WINDOW
 from ppmq.demo.processes import Processes
 from ppmq.protocol.errors import Error
 
-MessageMaker = Callable[[str], dict[str, Any]]  # makes a payload's message
+MessageMaker = Callable[[str], dict[str, Any]]  # Such a function wraps a payload in a message.
 
 _TIMEOUT_S = 120
 
@@ -42,7 +42,7 @@ def plain(payload: str) -> dict[str, Any]:
 
 
 def keyed(payload: str) -> dict[str, Any]:
-    """For KEYED_TOPIC. No two keys are the same, and the priorities are mixed."""
+    """Make a message for KEYED_TOPIC. No two keys are the same, and the priorities are mixed."""
     return {"Key": payload[:24], "Payload": payload, "Priority": ord(payload[24]) % 3}
 
 
@@ -50,7 +50,7 @@ KEYED_TOPIC = {"Dedupe": True, "Priorities": 3}
 
 
 class BenchClient:
-    """A connection to topic `t`, for publishing or as subscriber `s`."""
+    """Publishes to topic `t`, or consumes from it as subscriber `s`."""
 
     def __init__(self, path: str, make_message: MessageMaker) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
@@ -119,7 +119,7 @@ def running(
     make_message: MessageMaker = plain,
     subscribers: int = 1,
 ) -> Iterator[BenchDaemon]:
-    """An empty daemon, with its data under this folder."""
+    """Run an empty daemon, with its data under this folder."""
     names = ["s", *(f"s{number}" for number in range(1, subscribers))]
     with TemporaryDirectory(prefix="ppmq-bench-", dir=folder) as data, Processes() as processes:
         processes.configure(

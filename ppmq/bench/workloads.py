@@ -1,4 +1,4 @@
-"""The measurements. They take any broker, so that others can be given the very same work."""
+"""Holds the measurements. They take any broker, so that others can be given the very same work."""
 
 import os
 import selectors
@@ -13,8 +13,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-BATCH = 100  # messages in a publish, and in a delivery
-WINDOW = 8  # batches under way
+BATCH = 100  # A publish has this many messages, and so has a delivery.
+WINDOW = 8  # This many batches are under way at once.
 PAYLOAD_BYTES = 128
 PUBLISHERS = 32
 
@@ -25,7 +25,7 @@ class Publisher(Protocol):
     def request(self, payloads: Sequence[str]) -> bytes: ...
 
     def await_confirm(self, count: int) -> None:
-        """Of the oldest request, which had that many payloads."""
+        """Wait for the confirm of the oldest request, which had `count` payloads."""
 
     def close(self) -> None: ...
 
@@ -38,7 +38,7 @@ class Subscriber(Protocol):
 
 
 class Broker(Protocol):
-    """Has one topic, with a durable subscriber."""
+    """A broker under test has one topic, with a durable subscriber."""
 
     pid: int
 
@@ -49,11 +49,11 @@ class Broker(Protocol):
 
 class Backlog(Struct):
     messages_per_s: float
-    memory_bytes: int  # with all of it waiting
+    memory_bytes: int  # This is measured while the whole backlog waits.
 
 
 def payloads(count: int) -> list[str]:
-    """They do not compress."""
+    """Make random payloads, which do not compress."""
     text = b64encode(os.urandom(count * PAYLOAD_BYTES * 3 // 4)).decode()
     return [text[start : start + PAYLOAD_BYTES] for start in range(0, len(text), PAYLOAD_BYTES)]
 
@@ -78,7 +78,7 @@ def drain(subscriber: Subscriber, count: int) -> None:
 
 
 def backlog(broker: Broker, batches: int) -> Backlog:
-    """All are published and confirmed, and then all are delivered and acknowledged."""
+    """Publish all batches and wait for their confirms, and then receive and acknowledge them all."""
     with closing(broker.publisher()) as publisher:
         requests = [publisher.request(payloads(BATCH)) for _ in range(batches)]
         start_s = perf_counter()
@@ -90,7 +90,7 @@ def backlog(broker: Broker, batches: int) -> Backlog:
 
 
 def singles(broker: Broker, seconds: float) -> float:
-    """Confirms a second, to publishers that each wait for one before they send the next message."""
+    """Measure the confirms a second, when each publisher waits for one before it sends its next message."""
     with ExitStack() as opened, selectors.DefaultSelector() as selector:
         for payload in payloads(PUBLISHERS):
             publisher = opened.enter_context(closing(broker.publisher()))
@@ -108,7 +108,7 @@ def singles(broker: Broker, seconds: float) -> float:
 
 
 def latency_s(broker: Broker, samples: int) -> float:
-    """The median time from sending a message until it is both delivered and confirmed."""
+    """Measure the median time from sending a message until it is both delivered and confirmed."""
     with closing(broker.publisher()) as publisher, closing(broker.subscriber()) as subscriber:
         times_s = []
         for request in [publisher.request([payload]) for payload in payloads(samples)]:
@@ -121,7 +121,7 @@ def latency_s(broker: Broker, samples: int) -> float:
 
 
 def sync_s(folder: Path, samples: int) -> float:
-    """The median time of a small synced append, which no confirm can beat."""
+    """Measure the median time of a small synced append, which no confirm can beat."""
     times_s = []
     with open(folder / "sync", "wb", buffering=0) as file:
         for payload in payloads(samples):

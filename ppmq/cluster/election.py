@@ -18,20 +18,21 @@ from ppmq.daemon.logs import log
 
 _RETRY_S = 0.1
 _LEAVING_S = 2.0
-_NOTE_S = 60.0  # between two notes of the count of commits, as etcd keeps every revision
+_NOTE_S = 60.0  # The count of commits is written to etcd only this often, since etcd keeps every revision.
 
 
 class Member(Struct, frozen=True):
     name: str
     address: str
-    lease: int  # another one each time that it joins
+    lease: int  # A node gets a new lease each time that it joins.
     ours: bool
 
 
 class View(Struct, frozen=True):
-    members: tuple[Member, ...] = ()  # in the order of their claim to the lead
-    confirmed: int = 0  # the store's count of commits, as a leader last noted it
-    etcd_error: str | None = "etcd has not answered yet"  # the rest is then from before
+    members: tuple[Member, ...] = ()  # The first is the leader, and the rest are in line to follow it.
+    confirmed: int = 0  # This is the store's count of commits, as a leader last wrote it to etcd.
+    # While this is set, the other fields may be out of date.
+    etcd_error: str | None = "etcd has not answered yet"
 
     def leader(self) -> Member | None:
         return self.members[0] if self.members else None
@@ -41,7 +42,7 @@ class Election:
     def __init__(
         self, settings: ClusterSettings, on_view: Callable[[View], None], fail: Callable[[Exception], None]
     ) -> None:
-        """Raises ConfigError. `on_view` and `fail` are called on the caller's loop."""
+        """`on_view` and `fail` are called on the caller's loop. A bad setting raises ConfigError."""
         self._settings, self._on_view, self._fail = settings, on_view, fail
         self._etcd = Etcd(settings)
         self._folder = f"/ppmq/{settings.name}"
@@ -49,7 +50,7 @@ class Election:
         self._thread = threading.Thread(target=self._work, name="ppmq-election", daemon=True)
         self._changed, self._stopping = asyncio.Event(), asyncio.Event()
         self._view = View()
-        self.confirmed = 0  # the leader keeps it up to date
+        self.confirmed = 0  # The leader keeps this count of commits up to date.
         self._lease = self._given_up = 0
         self._renew_s = self._note_s = 0.0
 
@@ -62,13 +63,13 @@ class Election:
         self._wake(self._changed)
 
     def leave(self) -> None:
-        """For good, and without waiting for the lease to run out. It blocks for a moment."""
+        """Leave the cluster without waiting for the lease to run out. This blocks for a moment."""
         if self._thread.is_alive():
             self._wake(self._stopping)
             self._thread.join(2 * _LEAVING_S)
 
     def _wake(self, event: asyncio.Event) -> None:
-        with suppress(RuntimeError):  # the thread has failed, and said so
+        with suppress(RuntimeError):  # The loop is closed if the thread has failed, which it has reported.
             self._loop.call_soon_threadsafe(event.set)
 
     def _work(self) -> None:
@@ -102,7 +103,8 @@ class Election:
                     await self._note_commits()
             except EtcdFailed as failure:
                 failures += 1
-                if failures == self._etcd.size + 1:  # each member has failed, and a stale login is no excuse
+                if failures == self._etcd.size + 1:
+                    # Each member of etcd has failed, with one more try for a stale login.
                     log.warning("%s; the lead stays where it is until etcd answers", failure)
                     self._publish_view(structs.replace(self._view, etcd_error=str(failure)))
                 await asyncio.sleep(_RETRY_S if failures >= self._etcd.size else 0)
@@ -115,7 +117,7 @@ class Election:
                     await self._changed.wait()
 
     async def _listen(self) -> None:
-        """Only for haste: each renewal also looks."""
+        """Watch etcd, to learn of changes sooner. Each renewal of the lease fetches them too."""
         while True:
             await self._etcd.watch(self._folder, self._changed.set)
             await asyncio.sleep(2 * _RETRY_S)

@@ -1,4 +1,4 @@
-"""Our few calls to etcd's JSON gateway. After a failure, the next call goes to the next member."""
+"""Makes our few calls to etcd's JSON gateway. After a failure, the next call goes to the next member."""
 
 import asyncio
 import ssl
@@ -22,7 +22,7 @@ _NO_SUCH_LEASE = "requested lease not found"
 
 
 class EtcdFailed(Error):
-    """A write may or may not have been made."""
+    """A call to etcd failed. If it was a write, that may or may not have been made."""
 
 
 # The gateway leaves out zeros, and writes numbers as strings and bytes in base64.
@@ -55,17 +55,18 @@ class _Fault(Struct):
 
 
 class _Reply(Struct):
-    error: str | _Fault = ""  # a stream's is an object
+    error: str | _Fault = ""  # In a stream, the error is an object.
     message: str = ""
 
 
 class Etcd:
     def __init__(self, settings: ClusterSettings) -> None:
-        """Raises ConfigError. All else is for one loop, within `session`."""
+        """A bad setting raises ConfigError. All other methods must run on one loop, within `session`."""
         self._urls = settings.etcd_urls()
         self._at = 0
         self._tls = _tls_context(settings.etcd_tls) if settings.etcd_tls else True
-        self._call_s = min(settings.lease_s / 4, _LONGEST_CALL_S)  # so two members may be silent in a lease
+        # This is short enough to try two silent members within one lease.
+        self._call_s = min(settings.lease_s / 4, _LONGEST_CALL_S)
         self._user, self._token = settings.etcd_user, ""
         try:
             self._password = secrets.resolve(settings.etcd_password or "")
@@ -83,7 +84,10 @@ class Etcd:
         return (await self._call("lease/grant", {"TTL": ttl_s}, _Lease)).id
 
     async def renew(self, lease: int) -> bool:
-        """False if it has run out, which etcd reports as a success with no time left."""
+        """Renew a lease.
+
+        Return False if it has run out, which etcd reports as a success with no time left.
+        """
         return (await self._call("lease/keepalive", {"ID": str(lease)}, _Renewal)).result.ttl > 0
 
     async def revoke(self, lease: int) -> None:
@@ -94,7 +98,10 @@ class Etcd:
                 raise
 
     async def entries(self, folder: str) -> list[Entry]:
-        """Oldest first, and as of now: a member that is cut off from the quorum does not answer."""
+        """Return the folder's entries, oldest first.
+
+        They are current, since a member without a quorum does not answer.
+        """
         found = await self._call("kv/range", _span(folder), _Range)
         return sorted(found.kvs, key=lambda entry: entry.create_revision)
 
@@ -102,13 +109,13 @@ class Etcd:
         await self._call("kv/put", {"key": _encoded(key), "value": _encoded(value)}, _Reply)
 
     async def create(self, key: str, value: str, lease: int) -> None:
-        """It does nothing if the key is there."""
+        """Create the key, unless it exists."""
         absent = {"key": _encoded(key), "target": "CREATE", "result": "EQUAL", "create_revision": "0"}
         put = {"key": _encoded(key), "value": _encoded(value), "lease": str(lease)}
         await self._call("kv/txn", {"compare": [absent], "success": [{"request_put": put}]}, _Reply)
 
     async def watch(self, folder: str, changed: Callable[[], None]) -> None:
-        """Tell of changes until the member fails or we turn to another. It may miss some."""
+        """Report changes until the member fails or we turn to another. Some may be missed."""
         at, request = self._at, {"create_request": _span(folder)}
         try:
             async with asyncio.timeout(self._call_s):
@@ -120,7 +127,8 @@ class Etcd:
                             news = await response.content.readany()
                     except TimeoutError:
                         continue
-                    if not news or b'"canceled"' in news:  # as for a missing login; the stream stays open
+                    if not news or b'"canceled"' in news:
+                        # etcd cancels a watch, as for a missing login, without closing the stream.
                         return
                     changed()
         except (OSError, aiohttp.ClientError):
@@ -145,7 +153,8 @@ class Etcd:
     async def _ask(self, url: str, path: str, request: object, kind: type[_T]) -> _T:
         async with asyncio.timeout(self._call_s), await self._post(url, path, request) as response:
             body = await response.read()
-        if not response.ok and response.content_type == "text/plain":  # refused ahead of the gateway
+        if not response.ok and response.content_type == "text/plain":
+            # The request was refused before it reached the gateway.
             advice = "; it must be 3.4 or later, with enable-grpc-gateway" if response.status == 404 else ""
             raise EtcdFailed(quoted(body.decode(errors="replace").strip()) + advice)
         reply = json.decode(body, type=_Reply)
@@ -160,7 +169,7 @@ class Etcd:
 
 
 def _span(folder: str) -> dict[str, str]:
-    return {"key": _encoded(f"{folder}/"), "range_end": _encoded(f"{folder}0")}  # "0" follows "/"
+    return {"key": _encoded(f"{folder}/"), "range_end": _encoded(f"{folder}0")}  # In ASCII, "0" follows "/".
 
 
 def _encoded(text: str) -> str:

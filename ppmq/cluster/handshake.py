@@ -1,11 +1,12 @@
-"""How a link from a follower to the leader's Tcp listener begins. The secret itself never crosses.
+"""Defines how a link from a follower to the leader's Tcp listener begins. The secret is never sent.
 
     follower: MAGIC, its nonce
     leader:   its nonce
-    follower: a sealed Preamble
-    leader:   a sealed Answer
+    follower: a signed Preamble
+    leader:   a signed Answer
 
-A seal is a length, and an HMAC of the sender's role, both nonces and the body. The client's bytes follow.
+A signed message is a length, an HMAC and a body. The HMAC covers the sender's role, both nonces and the body.
+After the handshake, the link carries the client's own bytes.
 """
 
 import hmac
@@ -19,7 +20,7 @@ from ppmq.protocol.errors import Error
 
 _T = TypeVar("_T", bound=Struct)
 
-MAGIC = b"\xffppmq-link-1"  # no frame starts with that byte
+MAGIC = b"\xffppmq-link-1"  # No frame starts with that byte.
 NONCE_BYTES = 16
 HEAD_BYTES = 4 + 32
 
@@ -30,24 +31,25 @@ class LinkFailed(Error):
 
 class Preamble(Struct, frozen=True):
     node: str
-    leader: str  # whom it means to reach
+    leader: str  # The follower means to reach the node of this name.
     # With "health" or "stats", the link carries a question of the node itself, and no client.
     kind: ListenerKind | Literal["health", "stats"] = field(name="way")
     host: str = ""
-    credentials: tuple[int, int, str] | None = None  # a Unix client's pid, uid and account
+    credentials: tuple[int, int, str] | None = None  # A Unix client has a pid, a uid and an account name.
     mqtt: MqttSettings | None = None
-    frame: bytes = b""  # the STATS
-    dialled: str = ""  # so that whoever puts an address in etcd cannot pass the proof on to the leader
+    frame: bytes = b""  # With "stats", this is the STATS frame.
+    # The address is signed too, so that whoever plants one in etcd cannot pass the proof on to the leader.
+    dialled: str = ""
 
 
 class Answer(Struct, frozen=True):
     refusal: str | None = None
     reply: bytes = b""
-    confirmed: int = 0  # the store's count of commits
+    confirmed: int = 0  # This is the store's count of commits.
 
 
 class LinkAuthenticator:
-    """Good for one link."""
+    """Signs and verifies the handshake messages of one link."""
 
     def __init__(self, secret: bytes, nonces: bytes) -> None:
         self._key = hmac.digest(secret, MAGIC + nonces, "sha256")
@@ -70,5 +72,8 @@ class LinkAuthenticator:
 
 
 def signed_bytes(start: bytes | bytearray) -> int:
-    """How long the message is that starts so. With too little of it, that is more than there is."""
+    """Return the size of the signed message that starts so.
+
+    If its length is cut off, that exceeds the input.
+    """
     return HEAD_BYTES + int.from_bytes(start[:4])

@@ -1,4 +1,4 @@
-"""The follower's end of a link to the leader."""
+"""Opens the follower's end of a link to the leader."""
 
 import asyncio
 import os
@@ -25,11 +25,14 @@ from ppmq.daemon.net.tls import Tls
 from ppmq.protocol.limits import KIB, MIB, Limits
 
 _READ = memoryview(bytearray(16 * KIB))
-_ANSWER_BYTES = 64 * MIB  # of STATS
+_ANSWER_BYTES = 64 * MIB  # The largest answer is a reply to STATS.
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    """Nodes are set up alike, so the leader's listener has TLS if ours has. Raises ConfigError."""
+    """Make the TLS context for links, or raise ConfigError.
+
+    Nodes are set up alike, so the leader's listener has TLS if ours has.
+    """
     assert settings.cluster
     _, port = host_and_port(settings.cluster.advertise, "Advertise")
     tls = next((each for each in settings.tcp if each.host_and_port()[1] == port), settings.tcp[0]).tls
@@ -45,7 +48,7 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
 
 
 class LeaderLink:
-    """It keeps what arrives until it is handed over."""
+    """Dials the leader and shakes hands. What arrives after that is kept until `hand_over`."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -53,12 +56,15 @@ class LeaderLink:
         self._ended = False
         self._changed = asyncio.Event()
         self._socket_layer: _Outgoing | None = None
-        self.top: Layer | None = None  # to write to
+        self.top: Layer | None = None  # Writes go to this layer.
 
     async def open(
         self, address: str, context: ssl.SSLContext | None, secret: bytes, preamble: Preamble
     ) -> Answer:
-        """Raises LinkFailed, also for a refusal. Whatever happens, `abort` or `hand_over` must follow."""
+        """Connect and return the leader's answer.
+
+        A failure or refusal raises LinkFailed. Whatever happens, `abort` or `hand_over` must follow.
+        """
         try:
             host, port = host_and_port(address, "its Advertise")
             self._socket_layer = wire = _Outgoing(
@@ -117,7 +123,7 @@ class LeaderLink:
         del self._input[:size_bytes]
         return taken
 
-    # The socket's side
+    # The transport calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, Layer)
@@ -140,13 +146,13 @@ class LeaderLink:
         self.eof_received()
 
     def pause_writing(self) -> None:
-        """A handshake is too short for that."""
+        """Do nothing, since a handshake is too short to fill a buffer."""
 
     resume_writing = pause_writing
 
 
 class _Outgoing(SocketLayer):
-    """It takes no seat from a client, and can end its own half."""
+    """The socket layer of a link takes no slot from the clients, and can close its own half."""
 
     def __init__(self, above: Receiver, link: LeaderLink, limits: Limits) -> None:
         super().__init__(above, ConnectionLimits(limits))
@@ -159,7 +165,7 @@ class _Outgoing(SocketLayer):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._link.connection_lost(exc)  # which TLS does not pass on before its handshake is done
+        self._link.connection_lost(exc)  # TLS does not pass this on before its handshake is done.
 
     def write(self, data: Data | bytearray) -> None:
         if not self._half_closed:

@@ -1,4 +1,4 @@
-"""Where this node's clients go: to its own engine, to another node's, or for the moment nowhere."""
+"""Tracks where this node's clients go: to its own engine, to another node's, or for the moment nowhere."""
 
 import asyncio
 import ssl
@@ -21,11 +21,11 @@ class LeaderRoute:
     def __init__(
         self, cluster: ClusterSettings, secret: bytes, engine_loop: EngineLoop, moved: Callable[[], None]
     ) -> None:
-        """Raises ConfigError."""
+        """`moved` is called whenever the route changes. A bad certificate raises ConfigError."""
         self._cluster, self._secret, self._engine_loop, self._moved = cluster, secret, engine_loop, moved
         self.context: ssl.SSLContext | None = tls_context(engine_loop.settings)
-        self.timeout_s: float = _TIMEOUT_LEASES * cluster.lease_s  # more than a takeover takes
-        self.confirmed = 0  # the most commits that a leader has told us of
+        self.timeout_s: float = _TIMEOUT_LEASES * cluster.lease_s  # This is longer than a takeover takes.
+        self.confirmed = 0  # This is the highest count of commits that a leader has told us of.
         self._local = False
         self._leader: Member | None = None
         self._unavailable_reason: str | None = None
@@ -38,7 +38,7 @@ class LeaderRoute:
         return self._unavailable_reason if self._leader else self._engine_loop.unavailable_reason
 
     def point(self, leader: Member | None, local: bool) -> None:
-        """To another node, to this one, or to none."""
+        """Send clients to another node (`leader`), to this one (`local`), or to neither."""
         if (leader, local) == (self._leader, self._local):
             return
         self._leader, self._local = leader, local
@@ -51,7 +51,7 @@ class LeaderRoute:
         self._moved()
 
     async def dial(self, link: LeaderLink, preamble: Preamble) -> Answer:
-        """Raises LinkFailed."""
+        """Open the link to the current leader, or raise LinkFailed."""
         if (leader := self._leader) is None:
             raise LinkFailed(self._engine_loop.unavailable_reason or "the lead has just moved")
         try:
@@ -65,7 +65,7 @@ class LeaderRoute:
         raise LinkFailed(f"the leader, {leader.name} at {leader.address}: {cause}")
 
     async def ask(self, question: Preamble) -> bytes:
-        """Raises LinkFailed."""
+        """Return the leader's reply to a question of this node, or raise LinkFailed."""
         own = LeaderLink(self._engine_loop.settings.limits)
         try:
             answer = await self.dial(own, question)
@@ -75,7 +75,10 @@ class LeaderRoute:
         return answer.reply
 
     async def _probe(self) -> None:
-        """For /healthz. It also frees the clients of a leader that etcd can reach, and we cannot."""
+        """Keep asking the leader how it is, for /healthz.
+
+        If etcd can reach it and we cannot, this also closes the clients that we relay to it.
+        """
         loop = asyncio.get_running_loop()
         heard_s, pause_s, logged = loop.time(), _QUICK_PROBE_S, None
         while True:

@@ -1,4 +1,4 @@
-"""A Tcp connection until it shows whether it is a client or another node's link, and that link afterwards."""
+"""Tells another node's link from a client on a Tcp listener, and is the leader's end of such a link."""
 
 import asyncio
 import secrets
@@ -33,7 +33,7 @@ class LinkAcceptor(Protocol):
 
 class LinkSniffer:
     def __init__(self, node: LinkAcceptor, client: Callable[[], Receiver], silence_s: float) -> None:
-        """A node speaks at once, so one who is silent for that long is a client."""
+        """A node speaks at once, so whoever is silent for `silence_s` is served as a client."""
         self._node, self._client = node, client
         self._timer = asyncio.get_running_loop().call_later(silence_s, self._serve_as_client)
         self._input = bytearray()
@@ -70,7 +70,7 @@ class LinkSniffer:
         self._timer.cancel()
 
     def pause_writing(self) -> None:
-        """It writes once, and then closes or hands over."""
+        """Do nothing, since this writes one answer and then closes or hands over."""
 
     resume_writing = pause_writing
 

@@ -1,4 +1,4 @@
-"""A daemon in a cluster. It opens the store and runs the engine only for as long as it leads."""
+"""Runs a daemon in a cluster. It opens the store and runs the engine only for as long as it leads."""
 
 import asyncio
 import signal
@@ -49,7 +49,7 @@ class Node(Daemon):
             self.secret = self._cluster.secret_bytes()
         except ValueError as error:
             raise ConfigError(f"Cluster: {error}") from None
-        database_of(settings)  # a missing driver or password must not wait for a takeover to show
+        database_of(settings)  # A missing driver or password must not wait for a takeover to show.
         self._election = Election(self._cluster, self._on_view, self._fail)
         self._route: LeaderRoute = LeaderRoute(
             self._cluster, self.secret, self.engine_loop, lambda: self._relays.reroute()
@@ -57,7 +57,7 @@ class Node(Daemon):
         self._relays = Relays(self._route, self.connections)
         self._relayed: dict[RelayedConnection, None] = {}
         self._view = View()
-        self._term: Member | None = None  # our membership, while it makes us the leader
+        self._term: Member | None = None  # This is our membership, for as long as it makes us the leader.
         self._resigned: Member | None = None
         self._elected = asyncio.Event()
         self._on_view(self._view)
@@ -86,7 +86,7 @@ class Node(Daemon):
             for relay in list(self._relays.open):
                 relay.close()
 
-    # What the listeners ask
+    # The listeners call these.
 
     def receive(
         self, kind: ListenerKind, local: Callable[[], Receiver], mqtt: MqttSettings | None = None
@@ -140,7 +140,7 @@ class Node(Daemon):
         except Refused as refusal:
             return Answer(refusal.message)
 
-    # What the engine asks of its host
+    # The engine calls these, as its host.
 
     def nodes(self) -> list[str]:
         return list(dict.fromkeys([self._cluster.node, *(member.name for member in self._view.members)]))
@@ -178,7 +178,7 @@ class Node(Daemon):
         except ConfigError as error:
             log.error("the config was not reloaded: %s", error)
 
-    # Leading and following
+    # The rest switches between leading and following.
 
     def _on_view(self, view: View) -> None:
         if self._stop.is_set():
@@ -186,7 +186,8 @@ class Node(Daemon):
         earlier, self._view, leader = self._view, view, view.leader()
         if self._term and self._term != leader:
             self._stop_leading("its lease ran out")
-        # What the clients of a lost host held is free again now, and not only when TCP gives up.
+        # This frees at once what the clients of a lost node held, which would otherwise wait for TCP to give
+        # up.
         gone = {member.name for member in earlier.members} - {member.name for member in view.members}
         for link in [link for link in self._relayed if link.node in gone]:
             link.abort()
@@ -211,7 +212,8 @@ class Node(Daemon):
             self._elected.clear()
             self._count_commits()
             if not self._term:
-                self._close_native_clients()  # those who were just being accepted when the lead went
+                # Some may have been in the middle of connecting when we stopped leading.
+                self._close_native_clients()
             try:
                 if self._term and self._store is None:
                     await self._take_over(self._term)
@@ -225,7 +227,8 @@ class Node(Daemon):
             elif self._loop.time() - healthy_s > 2 * self._cluster.lease_s:
                 healthy_s = self._loop.time()
                 if self._view.etcd_error:
-                    self._close_native_clients()  # we may be cut off, and long replaced
+                    # We may be cut off from etcd, and may have been replaced long ago.
+                    self._close_native_clients()
                 else:
                     self._resign(self.engine_loop.unavailable_reason or "")
 
@@ -234,9 +237,8 @@ class Node(Daemon):
         store = await asyncio.to_thread(partial(open_store, self.engine_loop.settings, True, confirmed))
         try:
             if self._term == term and not self._stop.is_set():
-                store.set_limits(
-                    self.engine_loop.settings.max_disk_bytes, None
-                )  # a reload may have come meanwhile
+                # A reload may have changed the limit while the store was being opened.
+                store.set_limits(self.engine_loop.settings.max_disk_bytes, None)
                 self.engine_loop.attach_store(store)
                 self._store = store
                 log.info("%s leads", term.name)
@@ -262,16 +264,16 @@ class Node(Daemon):
         self._close_native_clients()
 
     def _close_native_clients(self) -> None:
-        """Those of MQTT went with the engine."""
+        """Close the native connections. The MQTT ones closed themselves when the engine stopped."""
         for source in list(self.engine_loop.sources):
             if isinstance(source, NativeConnection):
-                # After the turn that answers its frames.
+                # This runs after the turn that answers the connection's frames.
                 self._loop.call_soon(
                     source.close_not_leader, self.engine_loop.unavailable_reason or "it has no engine"
                 )
 
     def _count_commits(self) -> int:
-        """With this count, the next leader can tell whether the store has lost any."""
+        """Update and return the count of commits, by which the next leader can tell if any were lost."""
         if isinstance(self._store, RemoteStore):
             self._election.confirmed = self._store.confirmed()
         return self._election.confirmed

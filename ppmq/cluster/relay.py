@@ -1,4 +1,4 @@
-"""A client of a node that does not lead. It waits for a leader, and then its bytes are passed on unread."""
+"""Relays the clients of a follower. Each waits for a leader, and then its bytes are passed on unparsed."""
 
 import asyncio
 import pwd
@@ -20,7 +20,7 @@ from ppmq.protocol.errors import Code
 from ppmq.protocol.limits import KIB
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
-_SLOT_CLASSES = 3  # of the leader, each with Limits.Connections
+_SLOT_CLASSES = 3  # The leader has this many classes of connection, each bounded by Limits.Connections.
 _WANTS_REPLY = re.compile(rb'[{,]\s*"id"\s*:', re.IGNORECASE)
 
 # What is read is written at once, so all relays share these.
@@ -29,34 +29,42 @@ _SMALL_READ = _LARGE_READ[: 4 * KIB]
 
 
 class Relays:
-    """What all relays share."""
+    """Holds what all relays share."""
 
     def __init__(self, route: LeaderRoute, shared: Connections) -> None:
         self.route, self.shared = route, shared
         self.open: dict[Relay, None] = {}
-        self.blocked: dict[Relay, None] = {}  # whose clients do not take what they are sent, eldest first
-        self.held_bytes = 0  # that one side has sent, and the other not yet taken
+        # The clients of these relays do not read what they are sent. The oldest comes first.
+        self.blocked: dict[Relay, None] = {}
+        self.held_bytes = 0  # This counts the bytes that one side has sent and the other has not yet taken.
 
     def reroute(self) -> None:
-        """The lead has moved."""
+        """Tell every relay that the leader has changed."""
         for relay in list(self.open):
             relay.reroute()
 
     def block(self, relay: "Relay") -> None:
-        """Its link is not read, so we would not see the leader end it. Only this bounds how many stay."""
+        """Note that a relay's client does not read.
+
+        Its link is then not read either, so we would not see the leader end it. Only the limit here bounds
+        how many such relays stay.
+        """
         self.blocked[relay] = None
         if len(self.blocked) > _SLOT_CLASSES * self.shared.connection_limits.limits.connections:
             log.warning("too many clients do not read (Limits.Connections); dropping the one stuck longest")
             next(iter(self.blocked)).close()
 
     def buffer(self) -> memoryview:
-        """A side is not read again until the other has taken all, so a relay holds one read each way."""
+        """Return the buffer for the next read.
+
+        A side is not read again until the other has taken all, so a relay holds one read each way.
+        """
         has_room = self.held_bytes < self.shared.connection_limits.limits.buffered_bytes // 2
         return _LARGE_READ if has_room else _SMALL_READ
 
 
 class _Side(asyncio.BufferedProtocol):
-    """One of a relay's two connections. It is read for as long as the other takes what it is sent."""
+    """A relay has two of these connections. Each is read for as long as the other takes what it is sent."""
 
     other: "_Side"
 
@@ -114,7 +122,7 @@ class _LeaderSide(_Side):
 
 
 class Relay(_Side):
-    """The client's side. It serves one leader: when that goes, so does the client's connection."""
+    """This is the client's side of a relay. It serves one leader, and closes when that leader goes."""
 
     def __init__(self, relays: Relays, preamble: Preamble, local: Callable[[], Receiver]) -> None:
         super().__init__(relays)
@@ -122,7 +130,7 @@ class Relay(_Side):
         self.other.other = self
         self._preamble, self._local = preamble, local
         self._loop = asyncio.get_running_loop()
-        self._early = b""  # what it sent before there was a link
+        self._early = b""  # This holds what the client sent before there was a link.
         self._link: LeaderLink | None = None
         self._finding: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -175,7 +183,7 @@ class Relay(_Side):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """The leader ends the link, once it has taken the client's last frames."""
+        """Close only our half of the link. The leader ends it once it has taken the client's last frames."""
         transport, self.transport = self.transport, None
         if exc and transport and self._preamble.credentials:
             read_rest(transport, self)
@@ -229,7 +237,7 @@ class Relay(_Side):
                 self._join(link)
                 return
             except LinkFailed:
-                pass  # the route's own probe reports why
+                pass  # The route's own probe logs the cause.
             finally:
                 if link is not self._link:
                     link.abort()
@@ -239,7 +247,7 @@ class Relay(_Side):
 
     def _join(self, link: LeaderLink) -> None:
         self._stop_waiting()
-        self._slot.leave()  # the leader counts it, and gives it so long to log in
+        self._slot.leave()  # From now on the leader counts the client, and times its login.
         self._link, early, self._early = link, self._early, b""
         self.read(True)
         link.hand_over(cast(Receiver, self.other))
@@ -249,7 +257,7 @@ class Relay(_Side):
             link.write_eof()
 
     def _hand_over(self, successor: Receiver) -> None:
-        """Our own node has come to lead."""
+        """Give the client to our own engine, since this node has become the leader."""
         transport = self.transport
         if transport is None or transport.is_closing():
             return
@@ -267,7 +275,10 @@ class Relay(_Side):
             successor.eof_received()
 
     def _on_timeout(self) -> None:
-        """A local producer that asks for no reply could not be told, and so it waits on."""
+        """Refuse a client that has waited too long.
+
+        A local producer that asks for no reply could not be told, and so it waits on.
+        """
         route = self._relays.route
         if self._preamble.credentials and not _WANTS_REPLY.search(self._early):
             self._timer = self._loop.call_later(route.timeout_s, self._on_timeout)

@@ -1,1 +1,1 @@
-"""The running process: event loop, listeners, sender threads and commits."""
+"""This package is the running process: its event loop, listeners, connections and sender threads."""

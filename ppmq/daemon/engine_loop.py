@@ -15,32 +15,41 @@ from ppmq.engine.runtime import Host
 from ppmq.storage.interface import Store, StoreFailed, StoreUnusable
 
 _RETRY_WAITING_S = 0.02
-_RELOAD_S = 0.5  # between two tries to load the engine after a failure
-_FIRST_RELOAD_S = 1.0  # for which frames wait for the first try, rather than be refused
+_RELOAD_S = 0.5  # After a failure, the tries to load the engine are this far apart.
+_FIRST_RELOAD_S = 1.0  # Frames wait this long for the first try, before they are refused.
 _RECLAIM_S = 1.0
 
 
 class WorkSource(Protocol):
-    """Whatever brings the engine work: a connection, or a subscriber that was dialled."""
+    """A source brings the engine work. It is a connection, a push subscriber or an internal request."""
 
     def work(self, engine: Engine | None) -> None:
-        """Hand the engine a bounded amount, and hold the replies. None: it is down after a failure."""
+        """Hand the engine a bounded amount of work, and hold the replies.
+
+        It is None while the store is down.
+        """
 
     def poll_socket(self) -> bool:
-        """Take in what has arrived since the loop looked, if that is cheap, and say whether anything has."""
+        """Read what has arrived since the event loop last looked, if that is cheap.
+
+        Return whether anything has.
+        """
 
     def after_commit(self) -> None:
-        """What `work` did is durable: send the replies."""
+        """Send the replies, now that what `work` did is durable."""
 
     def recover(self) -> None:
-        """The engine was thrown away, and what `work` did since `after_commit` may or may not be stored."""
+        """Cope with the loss of the engine. What `work` did since `after_commit` may or may not be stored."""
 
     def client(self) -> Client | None:
-        """What the next engine must know of it."""
+        """Return the client that a new engine must be told of, if there is one."""
 
 
 class EngineLoop:
-    """Without a store it refuses all work, until it is given one. Whoever opened a store closes it."""
+    """Runs the engine's turns, and reloads it after a failure.
+
+    It refuses all work while it has no store. Whoever opened a store closes it.
+    """
 
     def __init__(
         self, store: Store | None, settings: Settings, host: Host, fail: Callable[[Exception], None]
@@ -49,15 +58,18 @@ class EngineLoop:
         self.settings = settings
         self.sources: dict[WorkSource, None] = {}
         self.engine: Engine | None = None
-        self.unavailable_reason: str | None = "no store is open"  # why there is no engine. It holds no secret
+        # This says why there is no engine, and holds no secret.
+        self.unavailable_reason: str | None = "no store is open"
         self._host, self._fail = host, fail
         self._store: Store | None = None
-        self._reopener = ThreadPoolExecutor(1, "ppmq-reopen")  # a silent server must not hold up the loop
+        # Reopening has its own thread, so that a silent server does not hold up the loop.
+        self._reopener = ThreadPoolExecutor(1, "ppmq-reopen")
         self._reopening: Future[None] | None = None
-        self._reloads = 0  # tries since the last failure of a running engine
+        self._reloads = 0  # This counts the tries to reload since a running engine last failed.
         self._active: dict[WorkSource, None] = {}
-        self._served: dict[WorkSource, None] = {}  # by the last commit, so they may be about to send more
-        self._waiting: dict[WorkSource, None] = {}  # wait for room, in the order of their coming
+        # The last commit answered these, so they may be about to send more.
+        self._served: dict[WorkSource, None] = {}
+        self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = 0.0
@@ -69,7 +81,7 @@ class EngineLoop:
             self.attach_store(store)
 
     def attach_store(self, store: Store) -> None:
-        """Load the engine from a store that was just opened. If this raises, it is not taken up."""
+        """Load the engine from a store that was just opened. If this raises, the store is not attached."""
         engine = self._load(store)
         self._store, self._reload_s = store, 0.0
         live_bytes = sum(topic.log.state.size_bytes for topic in engine.state.catalog.topics.loaded.values())
@@ -92,7 +104,7 @@ class EngineLoop:
             self.loop.call_soon(self._turn)
 
     def wait_for_room(self, source: WorkSource) -> None:
-        """Have it work again whenever there may be more room."""
+        """Give the source another turn whenever there may be more room."""
         self._waiting[source] = None
 
     def stop_waiting(self, source: WorkSource) -> None:
@@ -169,7 +181,7 @@ class EngineLoop:
             self._sleep(sleep_ns / 1e9)
 
     def _join_group_commit(self, active: dict[WorkSource, None], engine: Engine) -> None:
-        """Let those who answer our last replies share this turn's sync, rather than need one of their own."""
+        """Let clients that answer our last replies share this turn's sync, and so save another."""
         for source in self._served:
             if source not in active and source.poll_socket():
                 active[source] = self._active.pop(source, None)
@@ -179,7 +191,7 @@ class EngineLoop:
         if not sleep_s:
             self.wake()
             return
-        sleep_s += 0.001  # the loop's clock counts whole milliseconds
+        sleep_s += 0.001  # The loop's clock counts whole milliseconds.
         at_s = self.loop.time() + sleep_s
         if self._timer is None or at_s < self._timer_s - 0.002:
             if self._timer:

@@ -1,4 +1,4 @@
-"""Commands that the daemon gives itself: for SIGHUP, /metrics and the status page."""
+"""Runs the commands that the daemon gives itself, for SIGHUP, /metrics and the status page."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ from ppmq.protocol.frames import Frame
 
 
 class InternalRequest:
-    """One frame with all rights, which takes its turns like a connection's. `reply` may raise Refused."""
+    """Passes one frame, with all rights, through the engine's turns. Awaiting `reply` may raise Refused."""
 
     def __init__(self, engine_loop: EngineLoop, frame: Frame, cause: str = "") -> None:
         self.reply: asyncio.Future[Reply] = engine_loop.loop.create_future()
@@ -21,10 +21,10 @@ class InternalRequest:
         engine_loop.sources[self] = None
         engine_loop.activate(self)
 
-    # The turn's side
+    # The engine loop calls these.
 
     def client(self) -> None:
-        """It does not outlive its engine."""
+        """Return nothing, since a request does not outlive its engine."""
 
     def work(self, engine: Engine | None) -> None:
         if self._outcome is not None:
@@ -64,7 +64,7 @@ class InternalRequest:
         self._outcome = Refused(Code.UNAVAILABLE, "the store failed, and is not open again yet")
         self._engine_loop.activate(self)
 
-    # The engine's side
+    # The engine calls these.
 
     def has_room(self) -> bool:
         return False
@@ -72,4 +72,4 @@ class InternalRequest:
     keeps_up = is_clear = has_room
 
     def send(self, frame: bytes) -> None:
-        """It subscribes to nothing."""
+        """Do nothing, since a request subscribes to nothing."""

@@ -1,4 +1,4 @@
-"""The daemon's log: one line an event on stderr, with repeats held back."""
+"""Sets up the daemon's log, which has one line an event on stderr, and holds back repeats."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import sys
 import time
 
 _WINDOW_S = 10
-_LINES_A_WINDOW = 20  # of one kind
+_LINES_A_WINDOW = 20  # Each place that logs may show this many different lines in a window.
 _SUMMARY = "%d more like this were not shown: %s"
 _JOURNAL_PRIORITIES = {
     logging.DEBUG: 7,
@@ -24,7 +24,7 @@ class _Window:
         self.ends_s = time.monotonic() + _WINDOW_S
         self.shown: set[str] = set()
         self.held_back = 0
-        self.last = (logging.INFO, "")  # the level and text of the last that was held back
+        self.last = (logging.INFO, "")  # This is the level and text of the last line that was held back.
 
 
 class Repeats(logging.Filter):
@@ -32,7 +32,7 @@ class Repeats(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._windows: dict[tuple[str, int], _Window] = {}  # by the place that logs
+        self._windows: dict[tuple[str, int], _Window] = {}  # The key is the file and line number that logs.
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.msg is _SUMMARY:

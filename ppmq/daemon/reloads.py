@@ -1,4 +1,4 @@
-"""The daemon's part of a reload: it reads the config again, and takes up what the engine does not."""
+"""Does the daemon's part of a reload: it reads the config again, and applies what the engine does not."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,12 +21,12 @@ from ppmq.protocol.frames import Frame
 def reread(
     path: Path | None, running: Settings, authenticator: Authenticator, apply: Callable[[Settings], None]
 ) -> Edit:
-    """Raises ConfigError. Nothing changes until the edit is adopted."""
+    """Load the config file, or raise ConfigError. Nothing changes until the engine applies the result."""
     if path is None:
         raise ConfigError("the daemon was started without a config file; restart it with one")
-    with suppress(OSError):  # `load` names the cause
+    with suppress(OSError):  # If the file cannot be read, `load` names the cause.
         if not path.stat().st_size:
-            # Taken at its word, it would orphan every topic and throw out every user.
+            # Applying an empty file would orphan every topic and disconnect every user.
             raise ConfigError(f"{path} is empty, as if it were being written; write {{}} to set nothing")
     loaded = load(path)
     settings = applicable(running, loaded.settings)

@@ -1,4 +1,4 @@
-"""The daemon's life: it opens the store, listens, keeps house once a second, and stops on a signal."""
+"""Runs the daemon: it opens the store, listens, does housekeeping once a second, and stops on a signal."""
 
 import asyncio
 import gc
@@ -35,13 +35,13 @@ from ppmq.protocol.frames import Frame
 from ppmq.storage.interface import Store
 from ppmq.storage.opening import data_location, open_store
 
-_FLUSH_S = 2.0  # at a stop, for frames that have already arrived
-_GC_ALLOCATIONS = 20_000  # frames make many objects and few cycles
+_FLUSH_S = 2.0  # At a stop, frames that have already arrived get this long to be handled.
+_GC_ALLOCATIONS = 20_000  # The collector may run rarely, since frames make many objects and few cycles.
 
-# Opens the listeners of a protocol that is written above this package.
+# Such a function opens the listeners of an optional protocol, which is imported only when configured.
 ListenerOpener = Callable[["Daemon"], Awaitable[list[asyncio.AbstractServer]]]
 
-# By which a client came. The last two are WebSockets, from after their handshake.
+# This says how a client connected. The last two are WebSockets whose handshake is done.
 ListenerKind = Literal["unix", "tcp", "mqtt", "/ws", "/mqtt"]
 
 
@@ -51,13 +51,13 @@ def serve(
     config: Path | None = None,
     node: "type[Daemon] | None" = None,
 ) -> None:
-    """Run until SIGTERM or SIGINT. Raises ppmq.Error if it cannot start or go on.
+    """Run until SIGTERM or SIGINT. Raise ppmq.Error if the daemon cannot start or go on.
 
     The `node` of a cluster opens the store itself, when it is elected.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A SIGHUP is ignored until there is something to reload.
     with ExitStack() as held:
         held.callback(repeats.sum_up, stopping=True)
         authenticator = Authenticator(settings)
@@ -75,7 +75,7 @@ async def _run(
     daemon = make()
     settings = daemon.engine_loop.settings
     with closing(daemon.connections.authenticator), closing(daemon), ExitStack() as held:
-        # These come first, so that once the socket file is there, every listener is.
+        # The network listeners come first, so that once the socket file is there, every listener is.
         servers = [server for opener in (_listen_on_tcp, *openers) for server in await opener(daemon)]
         listeners = inherited or [
             held.enter_context(
@@ -123,7 +123,7 @@ class Daemon:
                 ),
                 sock=listener.dup(),
                 backlog=socket.SOMAXCONN,
-                cleanup_socket=False,  # type: ignore[call-arg]  # its stubs lack this
+                cleanup_socket=False,  # type: ignore[call-arg]  # uvloop's stubs lack this argument.
             )
             for listener in listeners
         ]
@@ -151,23 +151,26 @@ class Daemon:
             for connection in list(self.connections.open):
                 connection.close()
 
-    # What the listeners ask. A cluster's follower answers otherwise
+    # The listeners call these. A cluster's node overrides them.
 
     def receive(
         self, kind: ListenerKind, local: Callable[[], Receiver], mqtt: MqttSettings | None = None
     ) -> Receiver:
-        """The protocol for a new client. `local` makes the one that talks to our own engine."""
+        """Return the protocol for a new client. `local` makes the one that talks to our own engine."""
         return local()
 
     def unavailable_reason(self) -> str | None:
-        """Why clients are not served."""
+        """Return why clients are not served, or None if they are."""
         return self.engine_loop.unavailable_reason
 
     async def stats_reply(self, stats: Frame, own: bool) -> bytes:
-        """The reply to a STATS, or if `own`, what there is of it in this process. Raises Refused."""
+        """Return the reply to a STATS, or raise Refused.
+
+        If `own` is set, a follower does not ask its leader.
+        """
         return json.encode(await InternalRequest(self.engine_loop, stats).reply)
 
-    # What the engine asks of its host
+    # The engine calls these, as its host.
 
     def demand(self, subscriber: SubscriberSettings) -> None:
         pushed = self._pushed.get(subscriber.name)
@@ -229,7 +232,7 @@ class Daemon:
             await asyncio.sleep(min(watchdog_s or 1, 1))
             self.budget.tick()
             repeats.sum_up()
-            self.engine_loop.retry_waiting()  # another program may have freed the disk
+            self.engine_loop.retry_waiting()  # Another program may have freed the disk.
 
     async def _drain(self) -> None:
         """Take the frames that have already arrived."""

@@ -1,4 +1,4 @@
-"""The daemon's side of sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3). Idle without systemd."""
+"""Implements sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3). Without systemd it does nothing."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ log = logging.getLogger("ppmq")
 
 
 def inherited_sockets() -> list[socket.socket]:
-    """The listening sockets that systemd passed. Only the first call gets them."""
+    """Return the listening sockets that systemd passed. Only the first call gets them."""
     pid, count = os.environ.pop("LISTEN_PID", None), os.environ.pop("LISTEN_FDS", "0")
     os.environ.pop("LISTEN_FDNAMES", None)
     if pid != str(os.getpid()):
@@ -50,7 +50,7 @@ def notify(state: str) -> None:
 
 
 def watchdog_interval_s() -> float | None:
-    """How often to send WATCHDOG=1: twice in each WatchdogSec. None if nobody is watching."""
+    """Return how often to send WATCHDOG=1, which is twice in each WatchdogSec, or None if nobody watches."""
     timeout_us = int(os.environ.get("WATCHDOG_USEC") or 0)
     pid = str(os.getpid())
     if not timeout_us or os.environ.get("WATCHDOG_PID", pid) != pid:

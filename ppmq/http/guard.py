@@ -1,4 +1,4 @@
-"""Which web pages may use a listener, and what an HTTP request may do."""
+"""Decides which web pages may use a listener, and what an HTTP request may do."""
 
 import ipaddress
 from base64 import b64decode
@@ -12,12 +12,13 @@ from ppmq.daemon.net.layer import Layer
 from ppmq.engine.access import Access
 from ppmq.protocol.errors import Code, Refused, quoted
 
-_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")  # nobody can register these
+# Nobody can register a name under these.
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="ppmq", charset="UTF-8"'}
 
 
 class Guard:
-    """Its methods raise the HTTP error that turns a request down."""
+    """Checks the requests of one listener. Its methods raise the HTTP error that refuses a request."""
 
     def __init__(self, listener: HttpSettings, authenticator: Authenticator) -> None:
         self._listener, self._authenticator = listener, authenticator
@@ -31,11 +32,14 @@ class Guard:
         return set(filter(None, map(parse_origin, self._authenticator.current(self._listener).origins)))
 
     def check_origin(self, request: web.Request) -> None:
-        """For a WebSocket, which a browser lets any page open. Other programs send no Origin."""
+        """Check the Origin of a WebSocket, since a browser lets any page open one.
+
+        Other programs send no Origin.
+        """
         text = request.headers.get(hdrs.ORIGIN)
         if text is None or self._open_to_all or (origin := parse_origin(text)) in self._origins:
             return
-        # Without TLS here, a proxy in front may have it.
+        # Even if we have no TLS, a proxy in front of us may have it.
         scheme = "https" if request.secure or not origin else origin.scheme
         own = origin is not None and origin == parse_origin(f"{scheme}://{request.host}")
         if not own or (self._authenticator.anonymous and self._may_be_rebound(request)):
@@ -44,7 +48,7 @@ class Guard:
             )
 
     async def access(self, request: web.Request) -> Access:
-        """The rights of the request's Basic credentials, or if it has none, those of Anonymous."""
+        """Return the rights of the request's Basic credentials, or if it has none, those of Anonymous."""
         header = request.headers.get(hdrs.AUTHORIZATION)
         if header is None:
             if self._authenticator.anonymous is None:
@@ -62,7 +66,7 @@ class Guard:
             raise _unauthorized(refusal.message) from None
 
     async def monitor(self, request: web.Request) -> Access:
-        """Like `access`, for a page that needs Monitor."""
+        """Return the rights as `access` does, and refuse the request unless they include Monitor."""
         access = await self.access(request)
         if access.monitor or access.admin:
             return access
@@ -71,9 +75,10 @@ class Guard:
         raise _unauthorized("this page needs Monitor; log in with HTTP Basic")
 
     def _may_be_rebound(self, request: web.Request) -> bool:
-        """Whoever owns a public name can point it at us, and so make their page seem one of ours.
+        """Return whether the request may come from DNS rebinding.
 
-        Under TLS the browser would notice.
+        Whoever owns a public name can point it at us, and so make their page seem one of ours. Under TLS the
+        browser would notice.
         """
         if self._open_to_all or request.secure:
             return False

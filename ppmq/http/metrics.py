@@ -1,4 +1,7 @@
-"""STATS as Prometheus metrics. Labels are names and fixed words: never a key, a reason's text or a client."""
+"""Turns STATS into Prometheus metrics.
+
+Labels are names and fixed words, never a key, a reason's text or a client.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -68,7 +71,7 @@ Sample = tuple[str, dict[str, str], float | None]
 
 
 def render(stats: bytes) -> bytes:
-    """For a thread of its own: it touches no state of the daemon."""
+    """Return the body of /metrics. This touches no state of the daemon, so it may run in a thread."""
     registry = CollectorRegistry()
     registry.register(_Snapshot(json.decode(stats)))
     ProcessCollector(registry=registry)
@@ -92,7 +95,10 @@ class _Snapshot(Collector):
 
 
 def _samples(stats: Stats) -> Iterator[Sample]:
-    """A follower has only the cluster's, so that a sum over all nodes counts each queue once."""
+    """Yield every sample.
+
+    A follower has only the cluster's, so that a sum over all nodes counts each queue once.
+    """
     if cluster := stats.get("cluster"):
         yield "cluster_leader", {}, cluster["leads"]
         yield "cluster_serving", {}, cluster["serves"]
@@ -147,7 +153,7 @@ def _of_topics(topics: Stats) -> Iterator[Sample]:
 def _of_queue(labels: dict[str, str], queue: Stats) -> Iterator[Sample]:
     yield from (("queue_messages", labels | {"state": state}, queue[state]) for state in _STATES)
     yield from ((f"queue_{counter}_total", labels, queue[counter]) for counter in ("enqueued", *_ENDS))
-    # With a 0 to start from, increase() sees the first drop.
+    # With a 0 to start from, Prometheus's increase() sees the first drop.
     for reason, count in (dict.fromkeys(_DROPS, 0) | queue["drops"]).items():
         yield "queue_dropped_total", labels | {"reason": reason}, count
     yield "queue_oldest_age_seconds", labels, queue["oldest"] or 0

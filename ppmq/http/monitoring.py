@@ -1,4 +1,4 @@
-"""The paths that need Monitor: the status page, the figures that it polls, and /metrics."""
+"""Serves the paths that need Monitor: the status page, the figures that it polls, and /metrics."""
 
 import asyncio
 import hashlib
@@ -14,7 +14,7 @@ from ppmq.http.guard import Guard
 from ppmq.protocol.errors import Refused
 from ppmq.protocol.frames import Frame
 
-_OTHER_TOPICS = 1000  # those without a subscriber fill a reply up to this many
+_OTHER_TOPICS = 1000  # Topics without a subscriber are added to a reply until it has this many.
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -32,7 +32,10 @@ def routes(daemon: Daemon, guard: Guard) -> list[web.RouteDef]:
 
 
 class _Report:
-    """STATS in one format. Requests that overlap share one, so a crowd costs the engine no more than one."""
+    """Serves STATS in one format.
+
+    Requests that overlap share one STATS, so many cost the engine no more than one.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class _Report:
 
 
 def _page() -> tuple[str, str]:
-    """One document, and a policy that admits its own script and style and nothing else."""
+    """Return the status page, and a Content-Security-Policy that allows only its own script and style."""
     folder = files("ppmq.http") / "page"
     html, allowed = (folder / "index.html").read_text("utf-8"), ""
     for tag, name in (("style", "status.css"), ("script", "status.js")):

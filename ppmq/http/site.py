@@ -1,4 +1,4 @@
-"""The Http listener's table of paths."""
+"""Opens the Http listeners, and routes each path to its handler."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.server import Daemon
 from ppmq.http import monitoring
+from ppmq.http.connection import HttpConnection, upgrade
 from ppmq.http.guard import Guard
-from ppmq.http.visit import HttpConnection, upgrade
 from ppmq.http.websocket import WebSocket
 
 DAEMON = web.AppKey("daemon", Daemon)
@@ -25,7 +25,7 @@ GUARD = web.AppKey("guard", Guard)
 
 
 async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
-    # A malformed request gets its 400. Its traceback would quote the request, credentials and all.
+    # A malformed request gets its 400, but no traceback in the log, which would quote its credentials.
     logging.getLogger("aiohttp.server").addFilter(
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
     )
@@ -50,7 +50,7 @@ async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.Abstract
 
 @web.middleware
 async def _one_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A connection that was kept alive would lose its waiting seat in the middle of a later request."""
+    """Close after each response. A connection that was kept alive would time out in a later request."""
     try:
         response = await handler(request)
     except web.HTTPException as error:
@@ -67,7 +67,11 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _frames(request: web.Request) -> web.WebSocketResponse:
-    """Only AUTH logs in here: a browser would add the Basic credentials that it remembers for any page."""
+    """Upgrade to a WebSocket for frames.
+
+    Only AUTH logs in here, because a browser would add the Basic credentials that it remembers to the request
+    of any page.
+    """
     request.app[GUARD].check_origin(request)
     daemon, response = request.app[DAEMON], web.WebSocketResponse(compress=False)
     local = partial(websocket, daemon.connections, None)
@@ -83,7 +87,7 @@ async def _mqtt(request: web.Request) -> web.WebSocketResponse:
 
 
 def websocket(shared: Connections, mqtt: MqttSettings | None) -> WebSocket:
-    """What follows the handshake: MQTT with these settings, or else frames."""
+    """Return the protocol that follows the handshake: MQTT with these settings, or else frames."""
     timeout_s = 2 * shared.engine_loop.settings.limits.frame_time_ns / 1e9
     if mqtt:
         return WebSocket(MqttConnection(shared, mqtt), timeout_s, binary=True)

@@ -1,4 +1,4 @@
-"""WebSocket: for frames, one a text message, or for MQTT, as a stream in binary messages.
+"""Runs WebSocket as a layer. A text message carries one frame, and binary messages carry a stream of MQTT.
 
 aiohttp does the handshake, but its reader gathers a whole message before it hands any of it over. wsproto
 hands over each piece, so the limits on frames, the byte budget and back-pressure work as on any socket.
@@ -13,8 +13,8 @@ from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
 _READ_BYTES = 16 * KIB
-_TURN_MESSAGES = 128  # after a read with more, other connections have their turn
-_PINGS = 4  # that go unanswered before the client counts as dead
+_TURN_MESSAGES = 128  # After a read with more messages than this, other connections get their turn.
+_PINGS = 4  # A client that leaves this many pings unanswered counts as dead.
 
 
 class WebSocket(Layer):
@@ -26,7 +26,7 @@ class WebSocket(Layer):
         self._codec = FrameProtocol(client=False, extensions=[])
         self._ping_s = timeout_s / _PINGS
         self._silences = 0
-        self._pong: bytes | None = None  # only the last ping needs an answer
+        self._pong: bytes | None = None  # Only the last ping needs an answer.
         self._ended = self._paused = self._blocked = False
         self._timer = self._loop.call_later(self._ping_s, self._ping)
 
@@ -70,7 +70,7 @@ class WebSocket(Layer):
         self._answer_ping()
 
     def write(self, data: Data | bytearray) -> None:
-        """Unless it is binary, it takes whole lines."""
+        """Send the data as one binary message, or else each of its whole lines as a text message."""
         messages = [bytes(data)] if self._binary else str(data, "utf-8").split("\n")[:-1]
         self.below.write(b"".join(map(self._codec.send_data, messages)))
 
@@ -117,7 +117,10 @@ class WebSocket(Layer):
             self.below.write(self._codec.pong(pong))
 
     def _ping(self) -> None:
-        """Time for which we do not read is not the client's."""
+        """Ping a silent client, or drop it after too many pings.
+
+        Time in which we do not read does not count.
+        """
         self._silences = 0 if self._paused or self._ended else self._silences + 1
         if self._silences > _PINGS:
             log.warning("closing a WebSocket of %s, which answers no ping", self.info.slot.host)

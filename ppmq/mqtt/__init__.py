@@ -1,1 +1,1 @@
-"""MQTT 5 and 3.1.1: packets, and one connection's conversation with the engine. It knows no sockets."""
+"""Implements MQTT 5 and 3.1.1, from packets to calls of the engine. It knows nothing of sockets."""

@@ -1,4 +1,4 @@
-"""The end of the handshake: a client whose user is known gets its session and its CONNACK."""
+"""Ends the handshake: a client whose user is known gets its session and its CONNACK."""
 
 import secrets
 
@@ -23,7 +23,10 @@ def packet_limit_bytes(limits: Limits) -> int:
 
 
 def apply_client_limits(connect: Connect, listener: MqttSettings, encoder: PacketEncoder) -> None:
-    """What the client says of itself, before anyone knows who it is. Raises FatalProtocolError."""
+    """Give the encoder the limits that a CONNECT states, and check its client id.
+
+    This runs before the login, and may raise FatalProtocolError.
+    """
     found = connect.properties
     encoder.window = min(found.get(Property.RECEIVE_MAXIMUM, 0xFFFF), listener.max_in_flight)
     encoder.limit_bytes = min(
@@ -39,7 +42,10 @@ def apply_client_limits(connect: Connect, listener: MqttSettings, encoder: Packe
 
 
 def keep_alive_s(connect: Connect, listener: MqttSettings, version: int) -> int:
-    """3.1.1 cannot be told of another."""
+    """Return the keep-alive, capped by the listener.
+
+    A client of 3.1.1 keeps its own, since it cannot be told.
+    """
     most_s = listener.max_keep_alive_ns // SECOND_NS if version != V3 else 0
     return min(connect.keep_alive_s or most_s, most_s) if most_s else connect.keep_alive_s
 
@@ -53,7 +59,10 @@ def accept(
     encoder: PacketEncoder,
     connection: ClientConnection,
 ) -> Session:
-    """`proof` is the last word of SCRAM. Raises FatalProtocolError."""
+    """Attach the client's session and send CONNACK, or raise FatalProtocolError.
+
+    `proof` is the server's final message of SCRAM, if that was used.
+    """
     permits, version = sessions.follow_settings(), encoder.version
     limits = permits.settings.limits
     if not permits.knows(user):

@@ -1,4 +1,4 @@
-"""The packets that go to one client. They wait here until the turn's commit is done."""
+"""Encodes the packets that go to one client. They wait here until the turn's commit is done."""
 
 from binascii import a2b_base64
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from ppmq.mqtt.codec.reasons import Reason
 from ppmq.mqtt.interface import ClientConnection
 from ppmq.protocol.limits import KIB, SECOND_NS
 
-ALIASES = 64  # in each direction
+ALIASES = 64  # A connection may have this many topic aliases in each direction.
 _ALIASED_NAME_BYTES = 512
 _TURN_BYTES = 256 * KIB
 _SHORT_ACK = Packing(">BBH").pack
@@ -21,7 +21,7 @@ _LENGTHS = [wire.varint(length) for length in range(1024)]
 
 
 class PacketEncoder:
-    """A session's Outlet."""
+    """The engine delivers a session's messages to this, while the client is connected."""
 
     __slots__ = (
         "_aliases",
@@ -46,7 +46,7 @@ class PacketEncoder:
         self._size_bytes = 0
         self._aliases: dict[str, int] = {}
         self.session: Session | None = None
-        # As the client's CONNECT says
+        # The client's CONNECT sets these.
         self.version = V3
         self.window = self.alias_maximum = 0
         self.limit_bytes = wire.LARGEST_PACKET_BYTES
@@ -61,7 +61,7 @@ class PacketEncoder:
             self._packets.append(packet)
 
     def send_explained(self, first_byte: int, head: bytes, cause: str | None, tail: bytes = b"") -> None:
-        """A packet of MQTT 5, with a reason string if the client wants one and has room for it."""
+        """Send a packet of MQTT 5, with a reason string if the client wants one and has room for it."""
         if cause and (self.explains or first_byte in (wire.CONNACK, wire.DISCONNECT)):
             body = head + properties.framed(properties.encode([(Property.REASON_STRING, cause)])) + tail
             if len(wire.packet(first_byte, body)) <= self.limit_bytes:
@@ -73,13 +73,16 @@ class PacketEncoder:
         self._packets += [_SHORT_ACK(first_byte, 2, packet_id) for packet_id in packet_ids]
 
     def answer(self, first_byte: int, packet_id: int, reason: Reason, cause: str | None = None) -> None:
-        """3.1.1 cannot be told the reason."""
+        """Send an acknowledgement with a reason.
+
+        A client of 3.1.1 gets it without, since it cannot be told.
+        """
         if reason and self.version == V5:
             self.send_explained(first_byte, packet_id.to_bytes(2) + bytes([reason]), cause)
         else:
             self.acknowledge(first_byte, [packet_id])
 
-    # What the engine asks of an Outlet
+    # The engine calls these.
 
     def has_room(self) -> bool:
         if self._size_bytes >= _TURN_BYTES:
@@ -139,7 +142,7 @@ class PacketEncoder:
         self._displace()
 
     def _options(self, copy: Copy) -> tuple[list[int], bool]:
-        """The identifiers of the subscriptions that it came by, and whether it keeps its retain flag."""
+        """Return the identifiers of a message's subscriptions, and whether it keeps its retain flag."""
         assert self.session
         if not (copy.via or self.session.marked):
             return [], False
@@ -152,7 +155,10 @@ class PacketEncoder:
         return identifiers, copy.greets() or any(each.retain_as_published for each in matching)
 
     def _alias(self, name: str) -> int:
-        """The first names keep theirs for as long as the connection lasts. 0 is none."""
+        """Return the topic alias for a name, or 0 for none.
+
+        The first names keep theirs for the whole connection.
+        """
         aliases = self._aliases
         if name not in aliases and len(aliases) < self.alias_maximum and len(name) <= _ALIASED_NAME_BYTES:
             return len(aliases) + 1

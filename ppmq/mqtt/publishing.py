@@ -1,4 +1,4 @@
-"""A client's publishes. Those in a row with one topic and QoS enter the engine as one batch."""
+"""Handles a client's publishes. Those in a row with one topic and QoS enter the engine as one batch."""
 
 from ppmq.engine.admission import Origin
 from ppmq.engine.sessions.registry import Sessions
@@ -16,18 +16,19 @@ from ppmq.protocol.times import format_instant
 
 
 class InboundState:
-    """What a connection's publishes leave behind from turn to turn."""
+    """Holds the state of a connection's publishes that lasts from turn to turn."""
 
     __slots__ = ("aliases", "receive_maximum", "unreleased")
 
     def __init__(self, receive_maximum: int) -> None:
         self.receive_maximum = receive_maximum
         self.aliases: dict[int, bytes] = {}
-        self.unreleased: set[int] = set()  # ids at QoS 2 that count against the Receive Maximum
+        # These packet ids at QoS 2 still count against the Receive Maximum.
+        self.unreleased: set[int] = set()
 
 
 class Publishing:
-    """For one connection's share of one turn, which must end with `flush`."""
+    """Batches one connection's publishes during one turn, which must end with `flush`."""
 
     def __init__(
         self,
@@ -38,7 +39,7 @@ class Publishing:
         connection: ClientConnection,
     ) -> None:
         self._sessions, self._session, self._inbound = sessions, session, inbound
-        self._sender, self._connection = encoder, connection
+        self._encoder, self._connection = encoder, connection
         self._permits = sessions.follow_settings()
         self._limits = self._permits.settings.limits
         # No answer leaves before the turn ends, so the client has had none for what comes in it.
@@ -51,7 +52,7 @@ class Publishing:
         self._size_bytes = 0
 
     def take(self, publish: Publish) -> None:
-        """Raises FatalProtocolError."""
+        """Add a publish to the batch, or reject it. This may raise FatalProtocolError."""
         qos = publish.qos
         if publish.properties and Property.TOPIC_ALIAS in publish.properties:
             self._follow_alias(publish)
@@ -89,10 +90,10 @@ class Publishing:
         reason = Reason.SUCCESS if packet_id in received else Reason.PACKET_IDENTIFIER_NOT_FOUND
         received.discard(packet_id)
         self._keep_received()
-        self._sender.answer(wire.PUBCOMP, packet_id, reason)
+        self._encoder.answer(wire.PUBCOMP, packet_id, reason)
 
     def flush(self) -> None:
-        """Raises FatalProtocolError."""
+        """Store the batch so far. This may raise FatalProtocolError."""
         if self._messages:
             batch = self._messages, self._packet_ids, self._size_bytes
             self._messages, self._packet_ids, self._size_bytes = [], [], 0
@@ -109,8 +110,8 @@ class Publishing:
             for message, packet_id in zip(batch, packet_ids, strict=True):
                 self._store([message], [packet_id], len(message.payload or ""))
             return
-        if qos:  # which leaves after the commit
-            self._sender.acknowledge(wire.PUBACK if qos == 1 else wire.PUBREC, packet_ids)
+        if qos:  # The acknowledgement leaves only after the commit.
+            self._encoder.acknowledge(wire.PUBACK if qos == 1 else wire.PUBREC, packet_ids)
         origin = Origin(session.entry.user, session.client_id, qos)
         if sessions.inlet.publish(self._topic, batch, size_bytes, origin) or qos:
             sessions.urgent = True
@@ -130,7 +131,7 @@ class Publishing:
         self.flush()
         if packet_id not in self._session.entry.received:
             return False
-        self._sender.acknowledge(wire.PUBREC, [packet_id])
+        self._encoder.acknowledge(wire.PUBREC, [packet_id])
         return True
 
     def _resolve_name(self, raw: bytes) -> None:
@@ -139,7 +140,7 @@ class Publishing:
             raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not publish to {quoted(name)}")
         topic, route_key = self._sessions.inlet.resolve(name)
         if topic != self._topic and self._messages:
-            self.flush()  # which may make a topic
+            self.flush()  # This may create a topic, so the name is resolved again.
             topic, route_key = self._sessions.inlet.resolve(name)
         self._name, self._topic, self._route_key = raw, topic, route_key
 
@@ -159,13 +160,15 @@ class Publishing:
             raise protocol_error(f"topic alias {alias} has no name on this connection")
 
     def _reject(self, qos: int, packet_id: int, rejection: PacketRejected) -> None:
-        """3.1.1 has no refusal, and an ack would say that the message is stored: so the connection ends."""
-        if qos and self._sender.version == V3:
-            raise FatalProtocolError(
-                rejection.reason, rejection.cause
-            )  # which no later publish takes for its own
+        """Refuse a publish.
+
+        MQTT 3.1.1 has no refusal, and an ack would say that it is stored, so that connection ends.
+        """
+        if qos and self._encoder.version == V3:
+            # This is no PacketRejected, or `take` would blame it on a later publish.
+            raise FatalProtocolError(rejection.reason, rejection.cause)
         self._sessions.refusals[rejection.reason.name.lower()] += 1
         self._connection.warn(f"a publish is refused: {rejection.cause}")
         if qos:
             first_byte = wire.PUBACK if qos == 1 else wire.PUBREC
-            self._sender.answer(first_byte, packet_id, rejection.reason, rejection.cause)
+            self._encoder.answer(first_byte, packet_id, rejection.reason, rejection.cause)

@@ -1,4 +1,4 @@
-"""Enhanced authentication by SCRAM-SHA-256, against the users' PasswordHash."""
+"""Implements MQTT 5's enhanced authentication by SCRAM-SHA-256, against the users' PasswordHash."""
 
 import hmac
 import os
@@ -15,12 +15,12 @@ _DECOY_KEY = os.urandom(32)
 
 
 class Scram:
-    """One exchange. Its methods raise FatalProtocolError."""
+    """Runs the server's side of one exchange. A failure raises FatalProtocolError."""
 
     def __init__(self, users: Mapping[str, UserSettings]) -> None:
         self._users = users
         self._server = _MECHANISM.make_server(self._look_up)
-        self.user: str | None = None  # who the client says that it is, from the first step on
+        self.user: str | None = None  # From the first step on, this is who the client claims to be.
         self.proven = False
 
     def step(self, data: bytes) -> bytes:
@@ -37,14 +37,17 @@ class Scram:
             ) from None
 
     def proven_user(self, users: Mapping[str, UserSettings]) -> str:
-        """Unless a reload changed the password during the exchange."""
+        """Return the user who has logged in, unless a reload changed the password during the exchange."""
         assert self.user is not None
         if self.user not in users or users[self.user].password_hash != self._users[self.user].password_hash:
             raise FatalProtocolError(Reason.NOT_AUTHORIZED, "the password has changed")
         return self.user
 
     def _look_up(self, name: object) -> tuple[bytes, bytes, bytes, int]:
-        """An unknown user gets a challenge like any other, which no proof answers."""
+        """Return a user's verifier.
+
+        An unknown user gets a challenge like any other, which no proof answers.
+        """
         self.user = str(name)
         user = self._users.get(self.user)
         if user and user.password_hash:

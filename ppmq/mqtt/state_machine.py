@@ -1,4 +1,4 @@
-"""One connection, from its CONNECT to its end: packets in, and calls of the engine and packets out."""
+"""Follows one connection from its CONNECT to its end, and turns its packets into calls of the engine."""
 
 import time
 from enum import Enum, auto
@@ -26,8 +26,8 @@ _OUT_OF_PLACE = {wire.CONNECT, wire.CONNACK, wire.SUBACK, wire.UNSUBACK, wire.PI
 
 class Stage(Enum):
     NEW = auto()
-    CHECKING = auto()  # its password
-    PROVING = auto()  # by SCRAM
+    CHECKING = auto()  # The client's password is being checked.
+    PROVING = auto()  # A SCRAM exchange is under way.
     OPEN = auto()
     OVER = auto()
 
@@ -52,7 +52,7 @@ class MqttStateMachine:
         self.framer = PacketFramer()
         self.encoder = PacketEncoder(connection, time.time_ns, self._displace)
         self.keep_alive_s = 0
-        self._connect: Connect | None = None  # until it is answered
+        self._connect: Connect | None = None  # The CONNECT is kept until it is answered.
         self._inbound: InboundState | None = None
         self._scram: Scram | None = None
         self._uses_scram = False
@@ -65,7 +65,10 @@ class MqttStateMachine:
         return self.stage not in (Stage.CHECKING, Stage.OVER) and self.framer.may_have_packet()
 
     def work(self, sessions: Sessions | None, limits: Limits) -> bool:
-        """Handle a bounded number of packets, and return whether there were any. None: the engine is down."""
+        """Handle a bounded number of packets, and return whether there were any.
+
+        `sessions` is None while the engine is down.
+        """
         taken: list[wire.Packet] = []
         try:
             if sessions and (session := self.session):
@@ -80,7 +83,7 @@ class MqttStateMachine:
         return bool(taken)
 
     def checked(self, sessions: Sessions | None, fault: FatalProtocolError | None) -> None:
-        """The outcome of `ClientConnection.check_password`."""
+        """Take the outcome of `ClientConnection.check_password`."""
         if self.stage is Stage.CHECKING and self._connect:
             try:
                 if fault:
@@ -111,7 +114,10 @@ class MqttStateMachine:
             encoder.send(wire.CONNACK, bytes([0, RETURN_CODES[reason]]))
 
     def end(self, sessions: Sessions | None) -> None:
-        """Without `sessions`, the session is left as it is: it is another connection's or engine's now."""
+        """End the connection.
+
+        Without `sessions` the session is left as it is, for another connection or engine.
+        """
         session, self.encoder.session, self.stage = self.session, None, Stage.OVER
         self.framer = PacketFramer()
         if session and sessions:
@@ -159,7 +165,7 @@ class MqttStateMachine:
             self._accept(sessions, connect, ANONYMOUS, None)
 
     def _authenticate(self, sessions: Sessions, body: bytes) -> tuple[str, bytes] | None:
-        """Take an AUTH. If that ends the exchange, returns the user and our last word."""
+        """Handle an AUTH. If that ends the exchange, return the user and the server's final message."""
         reason, found = packets.auth(body)
         if not self._uses_scram or found.get(Property.AUTHENTICATION_METHOD) != METHOD:
             raise protocol_error("AUTH does not have the authentication method of CONNECT")
@@ -210,7 +216,7 @@ class MqttStateMachine:
                         publishing.flush()
                     self._handle(sessions, session, first_byte, body)
         except FatalProtocolError as found:
-            fault = found  # what came before it still counts
+            fault = found  # The packets before the bad one still take effect.
         if acked:
             sessions.acknowledge(session, acked, 1, refused=False)
         if publishing:

@@ -1,4 +1,4 @@
-"""SUBSCRIBE and UNSUBSCRIBE."""
+"""Handles SUBSCRIBE and UNSUBSCRIBE."""
 
 from ppmq.engine.sessions.registry import Sessions
 from ppmq.engine.sessions.session import SHARE, Session, Subscription, plain_filter
@@ -10,7 +10,7 @@ from ppmq.mqtt.interface import ClientConnection
 from ppmq.protocol.addresses import check_filter, covers, is_literal, overlaps
 from ppmq.protocol.errors import Refused, quoted
 
-_LEVELS = 32  # each takes memory for as long as the subscription lasts
+_LEVELS = 32  # Levels are limited because each takes memory for as long as the subscription lasts.
 
 
 def subscribe(
@@ -47,7 +47,10 @@ def unsubscribe(sessions: Sessions, session: Session, encoder: PacketEncoder, bo
 
 
 def _subscribe(sessions: Sessions, session: Session, request: SubscriptionRequest, identifier: int) -> None:
-    """A filter that reaches further than the user's rights is granted, and gets what those allow."""
+    """Subscribe to one filter.
+
+    One that reaches beyond the user's rights is granted, and gets what those allow.
+    """
     permits, shared = sessions.follow_settings(), request.filter.startswith(SHARE)
     limit_bytes = permits.settings.limits.key_bytes
     if len(request.filter.encode()) > limit_bytes or request.filter.count("/") >= _LEVELS:

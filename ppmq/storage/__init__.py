@@ -1,1 +1,1 @@
-"""One ordered key-value interface, and a file for each back end."""
+"""Defines one ordered key-value interface, and implements it in memory, on LevelDB and on servers."""

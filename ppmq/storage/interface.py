@@ -1,4 +1,4 @@
-"""What the engine needs of a store: ordered keys, and atomic batches that last."""
+"""Defines what the engine needs of a store: ordered keys, and atomic batches that are durable."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
@@ -27,7 +27,7 @@ class StoreFailed(Error):
 
 
 class SnapshotLost(Error):
-    """The snapshot cannot be read to its end. The store itself may be used on."""
+    """The snapshot cannot be read to its end. The store itself can still be used."""
 
 
 class Usage(Struct, frozen=True):
@@ -41,14 +41,23 @@ class Reader(Protocol):
     def get(self, key: bytes) -> bytes | None: ...
 
     def page(self, start: bytes, stop: bytes) -> list[Pair]:
-        """The first pairs with start <= key < stop, up to `paging`'s bounds. Empty only if there are none."""
+        """Return the first pairs with start <= key < stop, up to a bounded count and size.
+
+        The list is empty only if there are none.
+        """
 
 
 class Snapshot(Protocol):
-    """All pairs as they were when it was taken. It lasts until it is closed, or the store is reopened."""
+    """Shows all pairs as they were when it was taken.
+
+    It lasts until it is closed, or the store is reopened.
+    """
 
     def read(self) -> list[Pair] | None:
-        """The next few in order, perhaps none; None at the end. May also raise what the store does."""
+        """Return the next few pairs in order, perhaps none, or None at the end.
+
+        This raises SnapshotLost, or whatever the store raises.
+        """
 
     def close(self) -> None: ...
 
@@ -57,32 +66,41 @@ class Store(Reader, Protocol):
     """One thread at a time makes the calls. Any but `close` may raise StoreFailed or StoreUnusable."""
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
-        """`get` will soon be asked for these. A store that is quick to ask does not even look at them."""
+        """Announce that `get` will soon be asked for these keys.
+
+        A store with quick reads does not even iterate them.
+        """
 
     def snapshot(self) -> Snapshot: ...
 
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
-        """The first `limit` pairs with start <= key < stop, in order. Fewer means that there are no more."""
+        """Return the first `limit` pairs with start <= key < stop, in order.
+
+        Fewer means that there are no more.
+        """
 
     def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
-        """Set these keys, and delete those given None: all or none, and safe from a power cut on return.
+        """Set these keys, and delete those given None. It is atomic, and safe from a power cut on return.
 
         A store that would only wait for the disk may call `during_sync`, once. That may `get` and `scan`,
         which see the batch or not, and does no other I/O.
         """
 
     def shortage(self, wanted_bytes: int) -> str | None:
-        """Why that many more bytes of messages must be refused, if so. Acks still find room. Cheap."""
+        """Return why that many more bytes of messages must be refused, or None if they fit.
+
+        This is cheap. Acks find room even when messages do not.
+        """
 
     def usage(self) -> Usage: ...
 
     def set_limits(self, max_bytes: int | None, min_free_bytes: int | None) -> None:
-        """Take up an edited MaxDiskBytes and MinFreeBytes. It never raises, even after a failure."""
+        """Apply an edited MaxDiskBytes and MinFreeBytes. This never raises, even after a failure."""
 
     def reclaim(self, freed_bytes: int, idle: bool) -> bool:
         """Note that values of that size were deleted, and give space back in the background if it pays.
 
-        Returns whether to call again soon, because work is running or waits for an idle moment.
+        Return whether to call again soon, because work is running or waits for an idle moment.
         """
 
     def reopen(self) -> None:

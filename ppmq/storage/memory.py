@@ -1,4 +1,4 @@
-"""The store of `DataPath: mem`. Nothing outlives the process."""
+"""Implements the store of `DataPath: mem`. Nothing in it outlives the process."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice

@@ -21,7 +21,7 @@ _LEASE_SHARE = 0.9
 
 
 def open_store(settings: Settings, take_over: bool = False, confirmed: int = 0) -> Store:
-    """For writing. A remote store that another daemon has open is refused, unless we are to take over.
+    """Open the store for writing. A remote one that another daemon has open needs `take_over`.
 
     `confirmed` is how many commits it is known to have confirmed to other daemons.
     """
@@ -42,7 +42,7 @@ def open_store(settings: Settings, take_over: bool = False, confirmed: int = 0) 
 
 @contextmanager
 def read_store(settings: Settings) -> Iterator[Reader]:
-    """A lasting store that is not in use, unchanged. No daemon can start on it meanwhile."""
+    """Open a durable store that is not in use, without changing it. No daemon can start on it meanwhile."""
     require_lasting(settings)
     if settings.store:
         from ppmq.storage.remote.store import RemoteReader
@@ -62,7 +62,7 @@ def require_lasting(settings: Settings) -> None:
 
 
 def data_location(settings: Settings) -> str:
-    """Where the data is, fit for a log."""
+    """Say where the data is, without any password, for a log."""
     return str(_url(settings.store)) if settings.store else settings.data_path
 
 
@@ -76,9 +76,9 @@ def _url(text: str) -> "StoreUrl":
 
 
 def database_of(settings: Settings) -> "Database":
-    """Not yet connected. Raises ConfigError."""
+    """Return the configured database, not yet connected. A bad URL or a missing driver raises ConfigError."""
     url = _url(settings.store or "")
-    if settings.cluster:  # a silent server must not hold the leader up for longer than a dead one would
+    if settings.cluster:  # A silent server must not hold the leader up for longer than a dead one would.
         url = replace(url, timeout_s=min(url.timeout_s, _LEASE_SHARE * settings.cluster.lease_s))
     try:
         back_end = import_module(f"ppmq.storage.remote.{url.kind}")

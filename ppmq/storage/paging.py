@@ -1,4 +1,4 @@
-"""Reading any number of pairs, of any size, in bounded memory."""
+"""Reads any number of pairs, of any size, in bounded memory."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ from ppmq.storage.interface import Pair, Reader
 
 PAGE_PAIRS = 500
 PAGE_BYTES = 256 << 10
-END = b"\xff" * 8  # sorts after every key
+END = b"\xff" * 8  # This sorts after every key.
 
 
 def first_page(pairs: Iterable[Pair]) -> list[Pair]:

@@ -1,4 +1,4 @@
-"""MaxDiskBytes for a store that has no disk of ours. It bounds the bytes of the keys and values."""
+"""Enforces MaxDiskBytes for a store that has no disk of ours, by counting the bytes of keys and values."""
 
 from ppmq.storage.interface import Usage
 
@@ -6,12 +6,12 @@ from ppmq.storage.interface import Usage
 class Quota:
     def __init__(self, max_bytes: int | None) -> None:
         self.bytes = 0
-        self.free_bytes: int | None = None  # of a server that has a limit of its own
+        self.free_bytes: int | None = None  # This is known only for a server that has a limit of its own.
         self.max_bytes = max_bytes
         self._refused_bytes = 0
 
     def shortage(self, wanted_bytes: int) -> str | None:
-        self._refused_bytes = min(wanted_bytes, self.bytes)  # an empty store is not full
+        self._refused_bytes = min(wanted_bytes, self.bytes)  # An empty store is not full.
         if self.max_bytes is not None and self.bytes + wanted_bytes > self.max_bytes:
             return f"the store holds {self.bytes:,} bytes, and MaxDiskBytes is {self.max_bytes:,}"
         if self.free_bytes is not None and wanted_bytes > self.free_bytes:

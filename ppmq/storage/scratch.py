@@ -1,4 +1,4 @@
-"""Sorted pairs that would not fit in memory, in a temporary file without a name."""
+"""Keeps sorted pairs that would not fit in memory, in a temporary file without a name."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ class Scratch:
         self._db.execute("CREATE TABLE pairs (key BLOB PRIMARY KEY, value BLOB NOT NULL)")
 
     def add(self, pairs: Iterable[Pair]) -> None:
-        """A key keeps its first value."""
+        """Add pairs. A key that is already there keeps its first value."""
         self._db.executemany("INSERT OR IGNORE INTO pairs VALUES (?, ?)", pairs)
 
     def get(self, key: bytes) -> bytes | None:

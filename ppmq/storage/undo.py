@@ -1,4 +1,4 @@
-"""Snapshots for a store that has none of its own. As we are its only writer, we keep what we overwrite."""
+"""Gives snapshots to a store that has none of its own. As its only writer, we keep what we overwrite."""
 
 import sqlite3
 from collections.abc import Callable, Collection, Iterable
@@ -11,12 +11,15 @@ _ABSENT, _PRESENT = b"-", b"+"
 
 
 class UndoSnapshot:
-    """It is among the store's `snapshots` until it is closed. The store calls `keep` before each write."""
+    """A snapshot is in its store's `snapshots` until it is closed.
+
+    The store calls `keep` before each write.
+    """
 
     def __init__(self, store: Reader, snapshots: list["UndoSnapshot"], in_memory: bool = False) -> None:
         self._store, self._snapshots = store, snapshots
         self._earlier = Scratch(in_memory)
-        self._start = b""  # all before it has been read
+        self._start = b""  # All keys before this one have been read.
         self._cause = "the store was reopened"
         snapshots.append(self)
 
@@ -25,7 +28,7 @@ class UndoSnapshot:
         values = (_ABSENT if value is None else _PRESENT + value for value in fetch(unread))
         try:
             self._earlier.add(zip(unread, values, strict=True))
-        except sqlite3.Error as fault:  # the write matters more
+        except sqlite3.Error as fault:  # The write matters more than the snapshot, which is given up.
             self._cause = f"what changed meanwhile found no room in the temporary folder: {fault}"
             self.close()
 

@@ -1,4 +1,4 @@
-"""Faults under continuous publishing and consuming, and the account that must balance afterwards."""
+"""Injects faults during continuous publishing and consuming, and checks that nothing was lost."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,8 @@ _LAST = "last"
 class FaultRun:
     def __init__(self, cluster, etcd, database):
         self.cluster, self.etcd, self.database = cluster, etcd, database
-        self.confirmed = {}  # offsets by payload
-        self.received = {}  # payloads by offset
+        self.confirmed = {}  # This maps each payload to its offset.
+        self.received = {}  # This maps each offset to its payload.
         self._counts = dict.fromkeys(("keyed", "plain"), 0)
         self._epochs = set()
         self._stop = Event()
@@ -85,7 +85,7 @@ class FaultRun:
             finally:
                 self._stop.set()
                 messages.close()
-        self._settle_the_account()
+        self._check_the_account()
 
     def _replace_the_leader(self, how):
         (old := self.cluster.leader()).stop(how)
@@ -119,7 +119,7 @@ class FaultRun:
             if message.payload == _LAST:
                 return
 
-    def _settle_the_account(self):
+    def _check_the_account(self):
         assert len(self._epochs) == 1
         assert sorted(self.confirmed.values()) == list(range(1, len(self.confirmed) + 1))
         assert self.received == {offset: payload for payload, offset in self.confirmed.items()}
@@ -128,7 +128,7 @@ class FaultRun:
 
 @contextmanager
 def fault_run(store="postgresql"):
-    """Three nodes and three members of etcd, under traffic. Leaving it checks the account."""
+    """Run three nodes and three members of etcd under traffic, and check the messages at the end."""
     with ExitStack() as held:
         etcd, database = held.enter_context(closing(Etcd(3))).start(), server(store)
         topics = [{"Name": "t", "Subscribers": ["s"], "IdempotencyTTL": "1h"}]

@@ -1,4 +1,4 @@
-"""Debian's etcd, and nodes that share it and a store. All are on loopback."""
+"""Runs Debian's etcd, and nodes that share it and a store. All are on loopback."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ _names = (f"test{number}" for number in count())
 
 
 def fetch(url, body=None, context=None):
-    """The status and the text. It goes through no proxy."""
+    """Return the status and the text of a response, without using a proxy."""
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     data = None if body is None else json.dumps(body).encode()
     try:
@@ -146,7 +146,7 @@ class Cluster:
         self.nodes = []
 
     def add(self, name, cluster=None, **config):
-        """Started, though it may not have joined yet."""
+        """Start a node, and return it before it has necessarily joined."""
         self.nodes.append(Node(name, self._cluster | (cluster or {}), **self._config | config))
         return self.nodes[-1].start()
 

@@ -1,4 +1,4 @@
-"""Lists of addresses. No election is needed to test them, so a single daemon stands behind the last."""
+"""Tests lists of addresses. They need no election, so a single daemon stands behind the last."""
 
 import os
 import pickle
@@ -46,7 +46,7 @@ def test_spark_reads_on_through_a_list_that_was_sent_to_an_executor(serve, tmp_p
     os.unlink(authority.ca)
     with pickle.loads(sent) as received:
         assert received.read("t", epoch, 0, 10).last == 1
-        received.ask = None  # from now on, pages come over the socket for bulk
+        received.ask = None  # From now on, messages must come by the raw read.
         assert received.read("t", epoch, 0, 10).last == 1
 
 

@@ -1,4 +1,4 @@
-"""Clients of a follower. These tests share one pair of nodes, with TLS between them."""
+"""Tests the clients of a follower. These tests share one pair of nodes, with TLS between them."""
 
 import getpass
 import json

@@ -75,7 +75,7 @@ def test_clients_with_a_list_leave_a_frozen_leader_and_it_cannot_write_when_it_t
     a.thaw()
     while reply := stale.read():
         assert code(reply) == "unavailable"
-    for peer in unaccepted:  # each is relayed or sent away, and none is left with a node that has no engine
+    for peer in unaccepted:  # Each is relayed or closed, and none stays with a node that has no engine.
         eventually(lambda peer=peer: is_served_or_gone(peer))
     eventually(lambda: a.gauge("nodes") == 2 and a.gauge("leader") == 0)
     assert (a.connect().publish("next")["offsets"], b.leads()) == ([3], True)
@@ -141,7 +141,7 @@ def test_a_link_is_refused_if_it_came_by_an_address_that_the_leader_does_not_adv
         eventually(lambda: f"which advertises 127.0.0.1:{port_of(a)}" in b.get("/healthz")[1])
 
 
-def test_a_follower_keeps_no_more_clients_that_do_not_read_than_a_leader_has_seats(cluster):
+def test_a_follower_keeps_no_more_clients_that_do_not_read_than_a_leader_has_slots(cluster):
     nodes = cluster()
     [a] = nodes.form("a")
     b = nodes.add("b", Limits={"Connections": 1})

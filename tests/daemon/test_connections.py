@@ -1,4 +1,4 @@
-"""Frames on a real socket: bad ones, those that wait for room, and clients that stall."""
+"""Tests frames on a real socket: bad ones, those that wait for room, and clients that stall."""
 
 import json
 import signal

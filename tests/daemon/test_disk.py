@@ -1,4 +1,4 @@
-"""The real daemon on disks that are full, damaged, shared or losing power."""
+"""Tests the real daemon on disks that are full, damaged, shared or losing power."""
 
 import errno
 import os
@@ -67,7 +67,7 @@ def publish_all(peer, count):
 
 
 def publish_until_refused(peer):
-    """The payloads that were confirmed, and the error."""
+    """Return the payloads that were confirmed, and the error."""
     confirmed = []
     while (reply := peer.publish(*(batch := numbered(len(confirmed), 5))))["ok"]:
         confirmed += batch
@@ -87,7 +87,7 @@ def fill_to_the_last_byte(path):
 
 
 def disk_bytes(folder):
-    """Less the journal, which has a fixed size that MaxDiskBytes does not count."""
+    """Measure the store without its journal, whose fixed size MaxDiskBytes does not count."""
     return int(subprocess.run(["du", "-sB1", folder], capture_output=True).stdout.split()[0]) - SIZE_BYTES
 
 
@@ -111,7 +111,7 @@ def test_a_full_disk_refuses_publishes_and_a_drain_makes_room(disk, serve):
 def test_subscribers_drain_when_another_program_takes_the_last_byte(disk, serve):
     daemon = serve(DataPath=str(disk / "data"))
     publisher, subscriber = daemon.connect(), daemon.connect().subscribe(max_in_flight=0)
-    for _ in range(2):  # the room for acks is set aside again
+    for _ in range(2):  # The second round shows that the room for acks is set aside again.
         subscriber.subscribe(max_in_flight=0)
         confirmed = publish_all(publisher, 250)
         fill_to_the_last_byte(disk / "filler")
@@ -129,7 +129,7 @@ def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_aga
     with closing(LevelStore(disk / "data")) as store:
         store.write({b"kept": bytes(MIB)})
         with suppress(StoreFailed):
-            for _ in range(20):  # another program takes every byte that the ballast gives up
+            for _ in range(20):  # Another program takes every byte that the reserve gives up.
                 fill_to_the_last_byte(disk / "filler")
                 store.write({b"kept": bytes(MIB // 4)})
             pytest.fail("no write failed")
@@ -142,7 +142,7 @@ def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_aga
         assert store.get(b"kept") is None
 
 
-def test_an_overdraft_does_not_take_back_the_room_that_the_ballast_gave(disk):
+def test_a_write_into_the_room_for_acks_does_not_make_the_reserve_grow_back(disk):
     with closing(LevelStore(disk / "data", min_free_bytes=0)) as store:
         store.write({b"kept": bytes(MIB)})
         assert store.shortage(0) is None

@@ -1,4 +1,4 @@
-"""Real connections and the engine in this process, so that a test decides what arrives in which turn."""
+"""Runs connections and the engine in this process, so that a test decides what arrives in which turn."""
 
 import asyncio
 import socket

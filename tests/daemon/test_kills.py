@@ -1,4 +1,4 @@
-"""A real daemon that is killed, or whose writes fail, under load."""
+"""Tests a real daemon that is killed, or whose writes fail, under load."""
 
 import resource
 

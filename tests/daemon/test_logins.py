@@ -127,7 +127,7 @@ def test_a_subscribed_connection_cannot_change_its_user(listen):
     assert code(logged_in(peer, "bob").publish("a")) == "denied"
 
 
-# Limits.Connections
+# These test Limits.Connections.
 
 
 def test_strangers_crowd_out_only_their_own_host(listen_either):
@@ -152,7 +152,7 @@ def test_anonymous_clients_leave_room_for_known_ones(listen):
     eventually(lambda: daemon.dial().ask(**AUTH)["ok"])
 
 
-# The Unix socket
+# These test the Unix socket.
 
 
 def test_auth_on_the_unix_socket_changes_nothing(serve):

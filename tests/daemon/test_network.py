@@ -38,7 +38,7 @@ def failure_to_start(**settings):
     return result.returncode, result.stderr.decode()
 
 
-# Listeners and certificates
+# These test listeners and certificates.
 
 
 def test_a_list_of_listeners_serves_on_each(serve, authority):
@@ -102,7 +102,7 @@ def test_a_port_in_use_stops_the_start():
     assert (status, error) == (1, f"ppmq: Tcp: cannot listen on {address}: Address already in use\n")
 
 
-# Closing, and back-pressure
+# These test closing and back-pressure.
 
 
 def test_a_client_that_half_closes_gets_every_reply(listen_either):
@@ -182,7 +182,7 @@ def test_a_stop_answers_what_has_arrived_and_closes(listen_either):
     assert logged_in(daemon.start().dial(), "ann").subscribe().take()
 
 
-# Our own clients
+# These test our own clients.
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "tls"])

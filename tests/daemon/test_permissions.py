@@ -21,7 +21,7 @@ EVERYBODY, WORKERS, ADMIN = set(USERS), {"worker", "admin"}, {"admin"}
 PUBLISHERS, READERS = {"publisher", "spark"}, {"reader", "spark"}
 TRANSACTORS = {*PUBLISHERS, "stranger", "admin"}
 
-# A command, its fields, and the users who are not denied it. "{}" stands for the user's name.
+# Each row has a command, its fields, and the users who may give it. "{}" stands for the user's name.
 TABLE = [
     (None, MESSAGES, PUBLISHERS),
     (None, {"topic": "t", "messages": []}, PUBLISHERS),

@@ -1,4 +1,4 @@
-"""Subscribers that the daemon dials, as ppMQ's programs are."""
+"""Tests subscribers that the daemon dials, as ppMQ's programs are."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,7 @@ def path():
 
 
 def ack(daemon, messages):
-    """By Key, on a connection of its own that asks for no reply."""
+    """Acknowledge by Key, on a connection of its own that asks for no reply."""
     peer = daemon.connect()
     peer.send(topic="t", subscriber="s", acks=[message["Key"] for message in messages])
     peer.close()

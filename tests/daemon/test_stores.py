@@ -1,4 +1,4 @@
-"""A real daemon on a remote store, while things go wrong."""
+"""Tests a real daemon on a remote store, while things go wrong."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ def test_the_daemon_says_that_its_database_is_away_and_recovers(kind, serve, mon
         assert payloads(worker.take()) == ["before"]
         relay.refusing = True
         relay.cut()
-        eventually(lambda: health(port)[0] == 503)  # with no publish to find it out
+        eventually(lambda: health(port)[0] == 503)  # The daemon notices even without a publish.
         assert peer.publish("during")["error"]["code"] == "unavailable"
         assert f"127.0.0.1:{relay.port}" in (reason := health(port)[1])
         relay.refusing = False

@@ -47,7 +47,7 @@ def test_the_service_is_hardened():
 @pytest.mark.parametrize("name", ["ppmq.service", "ppmq-pipeline@.service"])
 def test_restarts_never_reach_the_start_limit(name):
     unit = (ROOT / "systemd" / name).read_text()
-    values = {"StartLimitIntervalSec": 10, "StartLimitBurst": 5}  # systemd's defaults
+    values = {"StartLimitIntervalSec": 10, "StartLimitBurst": 5}  # These are systemd's defaults.
     values |= {key: int(value) for key, value in re.findall(r"^(\w+)=(\d+)s?$", unit, re.MULTILINE)}
     assert values["StartLimitBurst"] * values["RestartSec"] >= values["StartLimitIntervalSec"]
 

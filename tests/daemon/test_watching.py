@@ -14,7 +14,7 @@ def test_watchers_that_do_not_read_cost_no_memory_and_then_catch_up_or_are_told(
     kept.ok(command="WATCH", topic="kept")
     bare.ok(command="WATCH", topic="bare")
     before = memory_bytes(daemon)
-    for topic in ["kept"] * 20 + ["bare"] * 120:  # 70 MB
+    for topic in ["kept"] * 20 + ["bare"] * 120:  # This publishes 70 MB.
         assert publisher.publish(*BATCH, topic=topic)["ok"]
     assert memory_bytes(daemon) - before < 30 << 20
     seen = []

@@ -1,4 +1,4 @@
-# For `promtool test rules`.
+# `promtool test rules` runs these tests.
 rule_files: [../../examples/alerts.yml]
 evaluation_interval: 1m
 tests:

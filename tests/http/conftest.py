@@ -14,7 +14,7 @@ events = pytest.importorskip("wsproto.events")
 
 
 class Socket(Peer):
-    """A Peer on /ws. `status` is that of the handshake."""
+    """Acts as a Peer on /ws. `status` is that of the handshake."""
 
     def __init__(self, sock, host, headers):
         super().__init__(sock)

@@ -26,10 +26,10 @@ def basic(credentials):
     return {"Authorization": f"basic {b64encode(credentials.encode()).decode()}"}
 
 
-def visit(script, **config):
+def run_against_page(script, **config):
     """Run the script against a page that needs Monitor, and shows the user's name."""
+    from ppmq.http.connection import HttpConnection
     from ppmq.http.guard import Guard
-    from ppmq.http.visit import HttpConnection
 
     listener = HttpSettings(f"127.0.0.1:{unused_port()}")
     settings = Settings("", "", http=(listener,), users=(ANN, BOB), **config)
@@ -64,7 +64,7 @@ def test_basic_credentials_give_a_users_rights():
         for headers in ({}, basic("änn:no"), basic("änn"), basic(":"), {"Authorization": "Bearer é"}):
             assert await get(headers) == 401
 
-    visit(script)
+    run_against_page(script)
 
 
 def test_anonymous_serves_for_no_credentials_but_not_for_wrong_ones_or_a_rebound_name():
@@ -73,7 +73,7 @@ def test_anonymous_serves_for_no_credentials_but_not_for_wrong_ones_or_a_rebound
         assert await get(basic("änn:no")) == await get({"Host": "evil.test"}) == 401
         assert await get({"Host": "mq.example", **basic("änn:pä:ss")}) == "änn"
 
-    visit(script, anonymous=Rights(monitor=True))
+    run_against_page(script, anonymous=Rights(monitor=True))
 
 
 def test_a_gate_takes_new_users_whole_or_not_at_all():
@@ -87,4 +87,4 @@ def test_a_gate_takes_new_users_whole_or_not_at_all():
         authenticator.apply(authenticator.prepare(replace(settings, users=changed)))
         assert [await get(basic(text)) for text in ("änn:pä:ss", "änn:new")] == [401, "änn"]
 
-    visit(script)
+    run_against_page(script)

@@ -68,7 +68,7 @@ def test_a_message_that_is_no_whole_frame_ends_the_connection(site, text):
 def test_a_breach_of_the_websocket_protocol_ends_the_connection(site):
     daemon = site(Anonymous={})
     peer = daemon.ws()
-    peer.sock.sendall(b"\x81\x02{}")  # not masked
+    peer.sock.sendall(b"\x81\x02{}")  # A client's frame must be masked, and this is not.
     assert (peer.read(), peer.closed_with) == (None, 1002)
     eventually(lambda: daemon.ask(command="STATS")["connections"] == 1)
 

@@ -20,7 +20,7 @@ class Broker:
         return self.connect(client_id, clean=False, **{"SessionExpiryInterval": 600, **options})
 
     def stats(self):
-        """Checked for their balance."""
+        """Return the MQTT totals of STATS, after checking that they balance."""
         stats = self.daemon.ask(command="STATS")["mqtt"]
         held = 0
         for counts in stats["clients"].values():

@@ -1,4 +1,4 @@
-"""An MQTT client that sends exactly what a test says. Properties are paho's, so that it checks our codec."""
+"""This MQTT client sends exactly what a test says. It uses paho's properties, to check our codec."""
 
 import socket
 from collections import namedtuple
@@ -31,7 +31,7 @@ def packed(kind, **values):
 
 
 def unpacked(kind, data):
-    """The properties as a dict, and what follows them."""
+    """Return the properties as a dict, and what follows them."""
     properties, length = Properties(kind).unpack(data)
     names = [name.replace(" ", "") for name in properties.names]
     return {name: getattr(properties, name) for name in names if hasattr(properties, name)}, data[length:]
@@ -69,7 +69,7 @@ class Device:
         self.sock.close()
 
     def read(self):
-        """A packet's first byte and body, or None once the daemon has closed."""
+        """Return a packet's first byte and body, or None once the daemon has closed."""
         with suppress(ConnectionResetError):
             if head := self._stream.read(2):
                 while head[-1] & 128:
@@ -111,7 +111,7 @@ class Device:
         self.send(packet(first_byte, id.to_bytes(2)))
 
     def ping(self):
-        """Fails if anything else was on its way: that leaves before the next turn's answer."""
+        """Fail if any other packet was on its way, which would arrive before the next turn's answer."""
         for _ in range(2):
             self.send(packet(0xC0))
             self.expect(0xD0)

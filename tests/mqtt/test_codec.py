@@ -1,4 +1,4 @@
-"""The codec and the conversation, in process: whole, byte by byte, and under seeded fuzzing."""
+"""Tests the codec and the state machine in this process: whole, byte by byte, and under seeded fuzzing."""
 
 import random
 import time
@@ -48,7 +48,7 @@ def script(version, client_id="c"):
     ]
 
 
-def converse(engine, pieces):
+def feed(engine, pieces):
     """Returns what the client was sent."""
     machine, sessions = MqttStateMachine(WillingConnection(), LISTENER), engine.runtime.sessions
     for piece in pieces:
@@ -75,9 +75,9 @@ def test_packets_mean_the_same_whole_and_byte_by_byte(version):
     framer = wire.PacketFramer()
     framer.feed(data)
     assert [wire.packet(*each) for each in framer.take(100, 1000)] == sent
-    answers = converse(new_engine(), sent)
+    answers = feed(new_engine(), sent)
     assert b"\xff" * 200 in answers
-    assert converse(new_engine(), [bytes([byte]) for byte in data]) == answers
+    assert feed(new_engine(), [bytes([byte]) for byte in data]) == answers
 
 
 @pytest.mark.parametrize("size", [0, 120, 16_380, 2_097_150])
@@ -99,7 +99,7 @@ def test_damaged_packets_never_upset_the_engine(version):
         for piece in rng.sample(pieces, rng.randint(1, 2)):
             at = rng.randrange(min(len(piece), 48))
             piece[at : at + rng.choice((0, 1, 1, 1, 3))] = rng.randbytes(rng.choice((0, 1, 1, 1)))
-        converse(engine, pieces)
+        feed(engine, pieces)
     while engine.runtime.jobs:
         engine.advance()
     stats = engine.runtime.sessions.stats()["mqtt"]

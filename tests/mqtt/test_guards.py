@@ -1,4 +1,4 @@
-"""Logins, permissions, caps and bad packets."""
+"""Tests logins, permissions, caps and bad packets."""
 
 import pytest
 from scramp import ScramClient

@@ -1,4 +1,4 @@
-"""Subscriptions, properties, retained values, and the way between MQTT and frames."""
+"""Tests subscriptions, properties, retained values, and messages that pass between MQTT and frames."""
 
 from tests.mqtt.device import PUBACK, publish_packet
 from tests.network_rig import code, dial, port_of
@@ -46,8 +46,8 @@ def test_other_names_go_to_the_built_in_topic_or_to_a_pattern(broker):
 def test_overlapping_subscriptions_give_one_copy_with_their_options(broker):
     mq = broker()
     sub, pub = mq.connect(TopicAliasMaximum=1), mq.connect()
-    sub.subscribe("a/#", 0 | 8, SubscriptionIdentifier=1)  # Retain As Published
-    sub.subscribe("a/+", 1 | 4, SubscriptionIdentifier=2)  # No Local
+    sub.subscribe("a/#", 0 | 8, SubscriptionIdentifier=1)  # The 8 is Retain As Published.
+    sub.subscribe("a/+", 1 | 4, SubscriptionIdentifier=2)  # The 4 is No Local.
     pub.publish("a/b", "1", retain=True, TopicAlias=9)
     pub.publish("", "2", TopicAlias=9)
     first, second = sub.take(), sub.take()
@@ -102,8 +102,8 @@ def test_retained_values_come_whole_through_a_small_queue_and_survive_a_kill(bro
     sub = mq.connect()
     sub.subscribe("+/+")
     assert sub.drain(600) == [*map(str, range(1, 600)), "frame"]
-    sub.subscribe("+/+", 1 | 16)  # only if it is new
-    sub.subscribe("t/#", 1 | 32)  # never
+    sub.subscribe("+/+", 1 | 16)  # The 16 asks for retained messages only if the subscription is new.
+    sub.subscribe("t/#", 1 | 32)  # The 32 asks for no retained messages.
     sub.ping()
     sub.subscribe("r/002", 2)
     assert sub.take()[:4] == ("r/002", b"2", 0, 1)

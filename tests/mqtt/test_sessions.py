@@ -1,4 +1,4 @@
-"""Sessions, their queues, and what survives a kill."""
+"""Tests sessions, their queues, and what survives a kill."""
 
 import resource
 import signal
@@ -13,7 +13,7 @@ def test_qos_2_happens_once_with_a_kill_in_every_state(broker):
     assert mq.resume("pub").publish("a", "once", 2, id=7) == 0
     first = mq.devices[0].take()
 
-    mq.daemon.restart()  # the publisher has yet to release, and the subscriber to receive
+    mq.daemon.restart()  # The publisher has yet to send PUBREL, and the subscriber PUBREC.
     pub, sub = mq.resume("pub"), mq.resume("sub")
     assert pub.publish("a", "once", 2, id=7) == 0
     assert (pub.resumed, sub.take()) == (1, first._replace(dup=1))
@@ -22,7 +22,7 @@ def test_qos_2_happens_once_with_a_kill_in_every_state(broker):
     pub.answer(PUBREL, 7)
     assert pub.expect(PUBCOMP) == b"\0\7"
 
-    mq.daemon.restart()  # the PUBLISH stands as its PUBREL, and the publisher's id is free
+    mq.daemon.restart()  # Only the PUBREL is left to resend, and the publisher's id is free.
     pub, sub = mq.resume("pub"), mq.resume("sub")
     assert sub.expect(PUBREL) == first.id.to_bytes(2)
     sub.answer(PUBCOMP, first.id)

@@ -1,4 +1,4 @@
-"""paho-mqtt and Mosquitto's clients, on each transport."""
+"""Tests paho-mqtt and Mosquitto's clients on each transport."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""What happens to sessions within one turn of the engine, and between two."""
+"""Tests what happens to sessions within one turn of the engine, and between two."""
 
 import random
 from collections import Counter

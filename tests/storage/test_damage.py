@@ -15,7 +15,7 @@ PAIRS = [(b"%04d" % number, b"%04d" % number * 1250) for number in range(600)]
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    """A closed store with a table, a manifest that has been appended to, and a log of many blocks."""
+    """Make a closed store with a table, a manifest that has been appended to, and a log of many blocks."""
     data = tmp_path_factory.mktemp("sound")
     with closing(LevelStore(data)) as store:
         for first in range(0, len(PAIRS), 3):

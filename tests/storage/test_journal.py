@@ -1,4 +1,4 @@
-"""Small commits, which reach LevelDB by way of the journal."""
+"""Tests small commits, which reach LevelDB by way of the journal."""
 
 import errno
 import os
@@ -24,7 +24,7 @@ def everything(store):
 
 @pytest.fixture
 def path(tmp_path):
-    """Of a journal that alone has `b` and `c`."""
+    """Make a store in which only the journal has `b` and `c`."""
     with opened(tmp_path) as store:
         for key in (b"a", b"b", b"c"):
             store.write({key: b"value of " + key})

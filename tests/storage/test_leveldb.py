@@ -211,7 +211,7 @@ def test_space_is_reclaimed_only_after_a_snapshot_and_then_in_full(store, tmp_pa
     deletion = fill(store, b"m", 12)
     snapshot = store.snapshot()
     store.write(deletion)
-    store.write(fill(store, b"m", 12))  # so that LevelDB compacts of its own accord
+    store.write(fill(store, b"m", 12))  # This makes LevelDB compact of its own accord.
     assert store.reclaim(24 * MIB, idle=True)
     assert disk_bytes(tmp_path) > 11 * MIB
     assert sum(map(len, iter(snapshot.read, None))) == len(deletion)

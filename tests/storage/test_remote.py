@@ -1,4 +1,4 @@
-"""What the stores on a server promise beyond the others."""
+"""Tests what the stores on a server promise beyond the others."""
 
 import traceback
 from contextlib import ExitStack, closing, suppress

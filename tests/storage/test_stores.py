@@ -1,4 +1,4 @@
-"""What every store promises."""
+"""Tests what every store promises."""
 
 import random
 from contextlib import ExitStack

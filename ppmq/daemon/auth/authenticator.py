@@ -26,22 +26,22 @@ Address = tuple[str, int]
 
 
 class AuthenticatedConnection(Protocol):
-    """A connection that was admitted."""
+    """A connection implements this to hear of reloads, once its client has logged in."""
 
     def review_rights(self) -> Client | None:
-        """The users were reloaded. Returns its client if that has other rights now."""
+        """Look up the client's rights after a reload, and return the client if they have changed."""
 
 
 class AuthConfig(Struct, frozen=True):
-    """All that a Authenticator takes from the config, and from the files that it names."""
+    """Holds all that an Authenticator takes from the config, and from the files that the config names."""
 
-    by_name: dict[str, Access]  # with ANONYMOUS, if strangers are let in
+    by_name: dict[str, Access]  # This includes ANONYMOUS, if clients may connect without a login.
     by_uid: dict[int, Access]
-    by_unix_user: dict[str, Access]  # as the config spells it
+    by_unix_user: dict[str, Access]  # The keys are UnixUser values, as the config spells them.
     verifiers: dict[str, Verifier]
     listeners: dict[Address, ListenerSettings]
     contexts: dict[Address, ssl.SSLContext]
-    digests: dict[str, bytes]  # of the TLS files, by path
+    digests: dict[str, bytes]  # This maps the path of each TLS file to a digest of its content.
 
 
 class Authenticator:
@@ -51,7 +51,7 @@ class Authenticator:
         self.apply(self.prepare(settings))
 
     def prepare(self, settings: Settings) -> AuthConfig:
-        """Raises ConfigError, and changes nothing."""
+        """Read the settings for `apply`, without changing anything yet. Bad ones raise ConfigError."""
         by_name = {user.name: Access.of(user.name, user) for user in settings.users}
         if settings.anonymous:
             by_name[ANONYMOUS] = Access.of(ANONYMOUS, settings.anonymous)
@@ -69,7 +69,10 @@ class Authenticator:
         )
 
     def apply(self, config: AuthConfig) -> None:
-        """Open connections keep their TLS session, and their rights until they review them."""
+        """Switch to this config.
+
+        Open connections keep their TLS state, and their rights until `review_rights`.
+        """
         if self._passwords is None and config.listeners:
             from ppmq.daemon.auth import passwords
 
@@ -80,33 +83,40 @@ class Authenticator:
         self.anonymous = config.by_name.get(ANONYMOUS)
 
     def renewals(self, config: AuthConfig) -> list[str]:
-        """A line for each TLS file that has other content there."""
+        """Return a line for each TLS file whose content differs in this config."""
         old = self._auth_config.digests
         return [f"Tls: {path} is new" for path, new in config.digests.items() if old.get(path, new) != new]
 
     def of_uid(self, uid: int, account: str | None = None) -> Access:
-        """The rights of a client of the Unix socket. One on another host comes with its account's name."""
+        """Return the rights of a client of the Unix socket.
+
+        One on another node comes with its account's name.
+        """
         if account is None:
             return self._auth_config.by_uid.get(uid, EVERYTHING)
-        known = self._auth_config.by_unix_user  # a name may have another uid there
+        known = self._auth_config.by_unix_user  # The same name may have another uid on that node.
         return known.get(account) or known.get(str(uid), EVERYTHING)
 
     def rights_now(self, access: Access) -> Access | None:
-        """Of a network client: the same object if they are the same, and None if its user is gone."""
+        """Return a network client's rights: the same object if unchanged, or None if its user is gone."""
         now = self._auth_config.by_name.get(access.user)
         if access.user != ANONYMOUS and access.user not in self._auth_config.verifiers:
             return None
         return access if now == access else now
 
     def current(self, listener: _Listener) -> _Listener:
-        """Its settings as of the last reload."""
+        """Return the listener's settings as of the last reload."""
         return cast(_Listener, self._auth_config.listeners.get(listener.host_and_port(), listener))
 
     def tls_context(self, listener: ListenerSettings) -> ssl.SSLContext | None:
         return self._auth_config.contexts.get(listener.host_and_port())
 
     async def log_in(self, user: str, password: str, host: str) -> Access:
-        """Raises Refused: `denied`, or `unavailable` if too many wait. It may be cancelled."""
+        """Check a password and return the user's rights.
+
+        This raises Refused, with `denied`, or with `unavailable` if too many checks wait. It may be
+        cancelled.
+        """
         if self._passwords and await self._passwords.check(user, password, host):
             return self._auth_config.by_name[user]
         # An unknown name may be a password that was typed in the wrong place.
@@ -153,11 +163,11 @@ def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
-    # Left unread, tickets would make a client's close a reset, which loses its last frames.
+    # TLS tickets that a client leaves unread would turn its close into a reset, which loses its last frames.
     context.num_tickets = 0
     try:
         context.load_cert_chain(tls.cert, tls.key, refuse_encrypted_key)
-    except OSError as error:  # also a file that is being replaced
+    except OSError as error:  # This also happens while a file is being replaced.
         key_place = f"its key in {tls.key}" if tls.key else "its key too, unless Key names another file"
         cause = f" ({reason})" if (reason := getattr(error, "reason", error.strerror)) else ""
         raise ConfigError(f"Tls: expected a PEM certificate in {tls.cert}, and {key_place}{cause}") from None

@@ -1,4 +1,4 @@
-"""Who a connection's client is: by its uid on the Unix socket, and by AUTH or Anonymous on the network."""
+"""Identifies a native client: by its uid on the Unix socket, and by AUTH or Anonymous on the network."""
 
 import asyncio
 from collections.abc import Callable
@@ -53,11 +53,14 @@ class Login:
             self._refusal = self._too_many_connections()
 
     def is_checking(self) -> bool:
-        """A password is being checked. The connection is woken after that."""
+        """Return whether a password is being checked. The connection is woken when that ends."""
         return self._checking is not None and not self._checking.done()
 
     def begin(self, frame: Frame, frame_bytes: int) -> bool:
-        """Return whether the frame is an AUTH, whose outcome `finish` gives. Raises Refused."""
+        """Return whether the frame is an AUTH, whose outcome `finish` gives.
+
+        One that is not allowed raises Refused.
+        """
         if not frame.command or frame.command.upper() != "AUTH":
             if not self.logged_in:
                 raise self._refusal.with_traceback(None)
@@ -68,7 +71,7 @@ class Login:
             cause = f"an AUTH may have {limit_bytes} bytes (Limits.FrameBytesBeforeAuth)"
             raise Refused(Code.TOO_LARGE, cause)
         if self._credentials:
-            return True  # the kernel has said who it is, and no password changes that
+            return True  # The kernel has said who it is, and no password changes that.
         if not frame.user or not frame.password:
             raise Refused(Code.INVALID, f"{'password' if frame.user else 'user'} is missing")
         client = self._client
@@ -83,7 +86,10 @@ class Login:
         return True
 
     def finish(self) -> None:
-        """Raises Refused, after which the client is who it was. A BadFrame ends the connection."""
+        """Apply the outcome of an AUTH.
+
+        If that raises Refused, the client is who it was. A fatal BadFrame ends the connection.
+        """
         checked, self._checking = self._checking, None
         if checked is None:
             return
@@ -110,11 +116,12 @@ class Login:
         if access is None:
             self.logged_in, self._refusal = False, Refused(Code.DENIED, _REMOVED)
             del authenticator.authenticated[self]
-            asyncio.get_running_loop().call_soon(self._fail, _removed())  # after this turn's replies
+            # The connection fails only after this turn's replies have left.
+            asyncio.get_running_loop().call_soon(self._fail, _removed())
         return client
 
     def leave(self) -> None:
-        """The socket is closed. Frames that have arrived may still be handled."""
+        """Give up the slot, since the socket is closed. Frames that have arrived may still be handled."""
         self._slot.leave()
         self._authenticator.authenticated.pop(self, None)
         if self._checking:

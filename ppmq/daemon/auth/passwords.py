@@ -21,7 +21,7 @@ _SCRAM = ScramMechanism("SCRAM-SHA-256")
 
 
 def hash_password(password: str) -> Verifier:
-    """Raises ValueError, which does not quote the password."""
+    """Hash a password with a new salt. An unfit one raises ValueError, which does not quote it."""
     if len(password.encode()) > PASSWORD_BYTES:
         raise ValueError(f"the password is longer than {PASSWORD_BYTES} bytes")
     verifier = _derive(password, _ITERATIONS, os.urandom(_SALT_BYTES))
@@ -41,7 +41,8 @@ class Passwords:
         self._key = os.urandom(32)
         self._verifiers: Mapping[str, Verifier] = {}
         self._iterations = _ITERATIONS
-        self._proven: dict[Verifier, bytes] = {}  # a keyed digest of the password that matched
+        # For each verifier, this remembers a keyed digest of the password that matched.
+        self._proven: dict[Verifier, bytes] = {}
         self._host_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._hashing: dict[asyncio.Future[bool], asyncio.Lock] = {}
 
@@ -51,10 +52,10 @@ class Passwords:
         self._proven = {v: self._proven[v] for v in verifiers.values() if v in self._proven}
 
     async def check(self, user: str, password: str, host: str) -> bool:
-        """Raises Refused if too many wait.
+        """Return whether the password is right, or raise Refused if too many checks wait.
 
-        A remembered password is answered at once, so a guesser could take silence for a no. Hence every
-        miss keeps its host's turn for a whole hash, also if the guesser has hung up.
+        A remembered password is answered at once, so a guesser could take silence for a no. Hence every miss
+        holds its host's lock for a whole hash, even if the guesser has hung up.
         """
         if len(password) > PASSWORD_BYTES:
             return False
@@ -85,7 +86,10 @@ class Passwords:
 
 
 def _matches(password: str, verifier: Verifier | None, iterations: int) -> bool:
-    """A no takes `iterations`, whoever the user is and whether or not there is one."""
+    """Check a password.
+
+    A mismatch always costs `iterations`, so its timing does not show whether the user exists.
+    """
     wanted = verifier or Verifier(iterations, bytes(_SALT_BYTES), b"", b"")
     derived = _derive(password, wanted.iterations, wanted.salt)
     if derived and hmac.compare_digest(derived.stored_key, wanted.stored_key):
@@ -96,7 +100,7 @@ def _matches(password: str, verifier: Verifier | None, iterations: int) -> bool:
 
 
 def _derive(password: str, iterations: int, salt: bytes) -> Verifier | None:
-    """None if SASLprep forbids the password."""
+    """Return the password's verifier, or None if SASLprep forbids the password."""
     try:
         _, stored_key, server_key, _ = _SCRAM.make_auth_info(password, iterations, salt)
     except ScramException:

@@ -1,1 +1,1 @@
-"""Connections that speak MQTT. The protocol itself is in `ppmq.mqtt`."""
+"""Serves connections that speak MQTT. The protocol itself is in `ppmq.mqtt`."""

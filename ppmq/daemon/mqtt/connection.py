@@ -1,4 +1,4 @@
-"""The connection of an MQTT client. It feeds the input to the state machine, and enforces the keep-alive."""
+"""Serves an MQTT client. It feeds the input to the state machine, and enforces the keep-alive."""
 
 import asyncio
 from typing import cast

@@ -1,4 +1,4 @@
-"""Opens the Mqtt listeners, and takes leave of all MQTT clients when the daemon stops."""
+"""Opens the Mqtt listeners, and disconnects all MQTT clients when the daemon stops."""
 
 import asyncio
 from functools import partial
@@ -31,7 +31,7 @@ async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
 
 
 def over_websocket(shared: Connections) -> MqttSettings:
-    """The settings of the first Mqtt listener, if there is one."""
+    """Return the settings for MQTT over WebSocket: those of the first Mqtt listener, or else the defaults."""
     return next(iter(shared.engine_loop.settings.mqtt), _DEFAULTS)
 
 
@@ -41,7 +41,10 @@ def _accept(daemon: Daemon, listener: MqttSettings) -> Receiver:
 
 
 class _ShutdownNotifier(asyncio.Server):
-    """It listens on nothing, and is closed with the servers that do."""
+    """Disconnects all MQTT clients when it is closed.
+
+    It listens on nothing, but is closed with the servers.
+    """
 
     def __init__(self, engine_loop: EngineLoop) -> None:
         self._engine_loop = engine_loop

@@ -1,1 +1,1 @@
-"""Connections that speak ppmq's own JSON frames."""
+"""Serves connections that speak ppmq's own JSON frames."""

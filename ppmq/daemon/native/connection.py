@@ -1,4 +1,4 @@
-"""The connection of a client that speaks frames. It cuts the input into frames, a bounded number a turn."""
+"""Serves a client that speaks frames. It cuts the input into frames, and handles a bounded number a turn."""
 
 import asyncio
 import os
@@ -36,9 +36,9 @@ _SMALL_READ = _LARGE_READ[:ALLOWANCE_BYTES]
 
 
 class Input(IntEnum):
-    """What the framer holds. A client that sends one frame at a time goes between IDLE and FRESH only."""
+    """Says what the framer holds. A client that sends one frame at a time is either IDLE or FRESH."""
 
-    IDLE = auto()  # It is empty, the client is logged in, and the budget has nothing on account.
+    IDLE = auto()  # It is empty, the client is logged in, and nothing counts against the budget.
     EXHAUSTED = auto()  # Every whole frame is handled, though part of another may be there.
     FRESH = auto()  # It was IDLE, and a little has arrived since.
     PENDING = auto()  # There may be frames to handle, or one is deferred or running.

@@ -1,4 +1,4 @@
-"""One client's frames on their way through the engine, and their replies. It knows nothing of sockets."""
+"""Passes one client's frames to the engine in order, and holds their replies. It knows nothing of sockets."""
 
 from collections import Counter
 from time import monotonic
@@ -17,8 +17,8 @@ from ppmq.protocol.framer import BadFrame
 from ppmq.protocol.frames import FrameId
 
 _encode_into = json.Encoder().encode_into
-_RETRY_PAUSE = 20  # times as long as the last try took
-_REFUSALS_BEFORE_LOGIN = 100  # so few that a socket takes their replies, read or not
+_RETRY_PAUSE = 20  # A deferred frame pauses this many times as long as its last try took.
+_REFUSALS_BEFORE_LOGIN = 100  # This is so few that a socket takes all the replies, read or not.
 _UNKNOWN_OUTCOME = Refused(Code.UNAVAILABLE, "the store failed; this frame may or may not have been stored")
 _DOWN = NoRoom(Code.UNAVAILABLE, "the store failed, and is not open again yet")
 
@@ -27,23 +27,26 @@ class RequestStream:
     def __init__(self, client: Client, login: Login, refusals: Counter[str]) -> None:
         self.client = client
         self._login = login
-        self._auth: AnyFrame | None = None  # whose outcome is awaited
+        self._auth: AnyFrame | None = None  # This is the AUTH frame whose outcome is awaited.
         self._refused_before_login = 0
         self._refusals = refusals
-        self.deferred: tuple[AnyFrame, int] | None = None  # one without an id that waits for room; its size
-        self._retry_s = 0.0  # not before then, as each try checks all of its messages again
+        # A frame without an id cannot be told that there is no room. It waits here, with its size.
+        self.deferred: tuple[AnyFrame, int] | None = None
+        # The deferred frame is not tried before this time, since each try checks all of its messages again.
+        self._retry_s = 0.0
         self._running: tuple[FrameId | None, LongReply] | None = None
-        self.held = bytearray()  # replies that wait for the commit
+        self.held = bytearray()  # These replies wait for the commit.
         self._held_ids: list[FrameId | None] = []
 
     def is_running(self) -> bool:
-        """A long command or a login is under way, and later frames wait for it."""
+        """Return whether a long command or a login is under way. Later frames wait for it."""
         return self._running is not None or self._auth is not None
 
     def take(self, engine: Engine | None, frame: AnyFrame, frame_bytes: int) -> bool:
-        """Returns whether the next frame may follow. If not, this one is parked or running.
+        """Handle a frame, and return whether the next may follow.
 
-        Like `resume`, it raises a BadFrame that must end the connection.
+        If not, this one is deferred or running. Like `resume`, this raises a BadFrame that must end the
+        connection.
         """
         if frame.command or not self._login.logged_in:
             try:
@@ -57,7 +60,8 @@ class RequestStream:
         try:
             if engine is None:
                 raise _DOWN
-            self._held_ids.append(frame.id)  # first, so that a failure in the engine is answered too
+            # This comes first, so that a failure in the engine is answered too.
+            self._held_ids.append(frame.id)
             reply = engine.handle(self.client, frame, frame_bytes)
         except Refused as refusal:
             if engine:
@@ -76,7 +80,7 @@ class RequestStream:
         return self.resume(engine)
 
     def resume(self, engine: Engine | None) -> bool:
-        """Go on with the frame that is parked or running, and return whether the next may follow."""
+        """Go on with the frame that is deferred or running, and return whether the next may follow."""
         if self._auth:
             return not self._login.is_checking() and self._finish_login(self._auth.id)
         if self.deferred:
@@ -100,7 +104,7 @@ class RequestStream:
             self._hold({"id": frame_id, "ok": True, **reply})
 
     def refuse(self, frame_id: FrameId | None, refusal: Refused, last: bool = False) -> None:
-        """The error that ends a connection is sent even if it has no id."""
+        """Hold an error reply. Without an id it is only logged, unless it is the `last` of the connection."""
         self._refusals[refusal.code] += 1
         self._refused_before_login += not self._login.logged_in
         reply: Reply = {"ok": False, "error": {"code": refusal.code, "message": refusal.message}}
@@ -113,7 +117,7 @@ class RequestStream:
                 self._hold(reply)
 
     def abandon_login(self) -> FrameId | None:
-        """Return the id of the AUTH that was under way, if any."""
+        """Forget the AUTH that is under way, if any, and return its id."""
         auth, self._auth = self._auth, None
         return auth.id if auth else None
 
@@ -121,14 +125,14 @@ class RequestStream:
         return not self._login.logged_in and self._refused_before_login >= _REFUSALS_BEFORE_LOGIN
 
     def replies(self) -> bytes:
-        """Take them, once the commit is done."""
+        """Take the held replies. Call this once the commit is done."""
         held = bytes(self.held)
         self.held.clear()
         self._held_ids.clear()
         return held
 
     def recover(self) -> None:
-        """Replace the held replies: the outcome of their frames is unknown."""
+        """Replace the held replies by errors, since the outcome of their frames is unknown."""
         ids = [*self._held_ids, self._running[0]] if self._running else list(self._held_ids)
         self._running = None
         self.replies()

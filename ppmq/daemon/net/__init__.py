@@ -1,1 +1,1 @@
-"""Sockets, TLS, and the limits that all connections share, whichever protocol they carry."""
+"""Holds the sockets, TLS, flow control and limits that all connections share, whatever their protocol."""

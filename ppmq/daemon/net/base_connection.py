@@ -1,4 +1,4 @@
-"""The flow control that native and MQTT connections share: when to read, when to write, and when to close."""
+"""Decides when to read, write and close a connection. Native and MQTT connections share this."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from ppmq.engine.engine import Engine
 
 
 class State(IntEnum):
-    """Where a connection is in its life. It moves between the first two states, and otherwise only down.
+    """A connection moves back and forth between the first two states, and otherwise only downwards.
 
     State    The socket is read  Buffered input is handled  Entered when
     READING  yes                 yes                        it opens, or may buffer more again
@@ -37,7 +37,7 @@ READING, PAUSED, ENDED, FAILED, CLOSED = State
 
 
 class Connections:
-    """What all connections share."""
+    """Holds what all connections share."""
 
     def __init__(self, engine_loop: EngineLoop, budget: BufferBudget, authenticator: Authenticator) -> None:
         self.engine_loop = engine_loop
@@ -49,7 +49,7 @@ class Connections:
 
 
 class BaseConnection(ABC):
-    """A client's connection, whichever protocol it speaks. A subclass parses the input and answers it."""
+    """Controls the flow of a client's connection. A subclass parses the input and answers it."""
 
     __slots__ = (
         "_blocked",
@@ -188,7 +188,7 @@ class BaseConnection(ABC):
         self._budget.hold_input(self, size_bytes)
 
     def _throttle_input(self, size_bytes: int, logged_in: bool, may_ack: bool) -> None:
-        """Decide whether to read on with ALLOWANCE_BYTES or more buffered. Only who is logged in may."""
+        """Decide whether to read on with ALLOWANCE_BYTES or more buffered. That needs a login."""
         if logged_in:
             self._hold_input(size_bytes)
         if not logged_in or size_bytes >= self.TURN_BYTES or not self._budget.may_read(self, may_ack):

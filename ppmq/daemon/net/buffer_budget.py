@@ -1,4 +1,4 @@
-"""The bytes that all connections may buffer together: Limits.BufferedBytes.
+"""Shares out Limits.BufferedBytes, the bytes that all connections may buffer together.
 
 A quarter is for output. Of the rest, room for one whole frame is kept for the connection that has been
 reading a large frame longest, so that large frames never wait for each other in a circle. An eighth more
@@ -9,20 +9,24 @@ from typing import Protocol
 
 from ppmq.protocol.limits import KIB, Limits
 
-ALLOWANCE_BYTES = 16 * KIB  # of input, that any connection may hold however many others do
+ALLOWANCE_BYTES = 16 * KIB  # Any connection may hold this much input, however much the others hold.
 
 
 class Holder(Protocol):
     def wake(self) -> None:
-        """There may be room again."""
+        """Try again to read or write, since there may be room now."""
 
     def evict_if_stuck(self) -> None:
-        """Others wait for the room that this one holds. Called once a second for as long as they do."""
+        """Close if nothing has moved since the last call.
+
+        This is called once a second while others wait for room.
+        """
 
 
 class BufferBudget:
     def __init__(self, limits: Limits) -> None:
-        self._reading: dict[Holder, int] = {}  # those above their allowance, eldest first
+        # These hold more input than their allowance. The oldest comes first.
+        self._reading: dict[Holder, int] = {}
         self._deferred: dict[Holder, int] = {}
         self._writing: dict[Holder, int] = {}
         self._waiting: dict[Holder, None] = {}
@@ -44,7 +48,7 @@ class BufferBudget:
             )
 
     def hold_deferred(self, holder: Holder, size_bytes: int) -> None:
-        """Input that waits for room in a queue or on the disk."""
+        """Record the size of the holder's input that waits for room in a queue or on the disk."""
         self.deferred_bytes += self._hold(self._deferred, holder, size_bytes)
 
     def hold_output(self, holder: Holder, size_bytes: int) -> None:
@@ -57,7 +61,11 @@ class BufferBudget:
         return self.deferred_bytes >= self._limit_bytes
 
     def may_read(self, holder: Holder, acks: bool) -> bool:
-        """After a no, the holder is woken. One that acks may be what the parked ones wait for."""
+        """Return whether the holder may read more.
+
+        After a no, it is woken later. One that `acks` is favoured when deferred frames fill the budget, since
+        they may be waiting for those acks.
+        """
         if holder not in self._reading or self.has_shared_input():
             return True
         small_bytes = self._limit_bytes // 32
@@ -71,14 +79,17 @@ class BufferBudget:
         return False
 
     def may_write(self, holder: Holder) -> bool:
-        """After a no, the holder is woken."""
+        """Return whether the holder may be sent more. After a no, it is woken later."""
         if self.writing_bytes < self._output_limit_bytes:
             return True
         self._waiting[holder] = None
         return False
 
     def may_lag(self, holder: Holder) -> bool:
-        """Like `may_write`, for a watcher that is blocked. Those leave half to deliveries and replies."""
+        """Answer like `may_write`, for a blocked watcher.
+
+        Such watchers leave half to deliveries and replies.
+        """
         if self.writing_bytes < self._output_limit_bytes // 2:
             return True
         self._waiting[holder] = None

@@ -1,4 +1,4 @@
-"""What the layers of a connection know about its client, for the protocol on top of them."""
+"""Carries what the layers of a connection know about its client to the protocol on top of them."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ _PEER_CREDENTIALS = struct.Struct("iII")  # The kernel's struct ucred has a pid,
 
 
 class UnixCredentials(NamedTuple):
-    """Who a client of the Unix socket is, according to the kernel of its host."""
+    """Says who a client of the Unix socket is, according to the kernel of its host."""
 
     pid: int
     uid: int

@@ -1,4 +1,4 @@
-"""Limits.Connections. It bounds each of three classes on its own, so that none can crowd out another.
+"""Enforces Limits.Connections on each of three classes separately, so that none can crowd out another.
 
 Known clients are those of the Unix socket and those who logged in. Anonymous ones were let in without.
 All others wait: they shake hands, make an HTTP request, or have yet to log in.
@@ -15,7 +15,8 @@ class ConnectionLimits:
         self.limits = limits
         self.known: set[ConnectionSlot] = set()
         self.anonymous: set[ConnectionSlot] = set()
-        self.waiting: dict[str, dict[ConnectionSlot, None]] = {}  # by host, eldest first
+        # These are grouped by host, with the oldest first.
+        self.waiting: dict[str, dict[ConnectionSlot, None]] = {}
         self.waiting_count = 0
 
 
@@ -23,12 +24,16 @@ class ConnectionSlot:
     def __init__(self, connection_limits: ConnectionLimits, host: str, evict: Callable[[], None]) -> None:
         self.host = host
         self.evict = evict
-        self.expire = evict  # a protocol that can say why puts its own here
+        # This runs when the wait is over. A protocol that can tell its client why replaces it.
+        self.expire = evict
         self._connection_limits = connection_limits
         self._deadline: asyncio.TimerHandle | None = None
 
     def wait(self) -> None:
-        """For Limits.FrameTime at most. If too many do, the host with the most loses its eldest."""
+        """Join the waiting class, for Limits.FrameTime at most.
+
+        If it is full, the host with the most waiting connections loses its oldest.
+        """
         connection_limits = self._connection_limits
         if connection_limits.waiting_count >= connection_limits.limits.connections:
             crowd = max(connection_limits.waiting.values(), key=len)
@@ -44,7 +49,7 @@ class ConnectionSlot:
         return self._deadline is not None
 
     def take(self, *, anonymous: bool) -> bool:
-        """Join a class, if it has room. Otherwise nothing changes."""
+        """Join the known or the anonymous class, and return whether it had room. If not, nothing changes."""
         taken = self._connection_limits.anonymous if anonymous else self._connection_limits.known
         if self not in taken and len(taken) >= self._connection_limits.limits.connections:
             return False

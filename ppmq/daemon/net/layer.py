@@ -1,4 +1,4 @@
-"""What stands between a network socket and the protocol that it carries, such as TLS or WebSocket.
+"""Defines the layers between a network socket and the protocol that it carries, such as TLS or WebSocket.
 
 A layer hands up all that it can at once, even while reading is paused, and hands down all that is written.
 So it keeps no buffer that the byte budget does not know of, and the socket's back-pressure is everyone's.
@@ -13,17 +13,23 @@ Data = bytes | memoryview
 
 
 class Receiver(Protocol):
-    """An asyncio protocol that is fed by `data_received`. Its buffer only says how much to read."""
+    """A receiver is an asyncio protocol that is fed by `data_received`.
+
+    Its buffer only says how much to read.
+    """
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None: ...
 
     def get_buffer(self, sizehint: int) -> memoryview: ...
 
     def data_received(self, data: Data) -> None:
-        """The data is only lent, and may be in the very buffer that `get_buffer` gave."""
+        """Take input.
+
+        It is valid only during the call, and may lie in the very buffer that `get_buffer` gave.
+        """
 
     def eof_received(self) -> bool:
-        """It may still write, and must close."""
+        """Note that no more input will come. The receiver may still write, and must close the transport."""
 
     def connection_lost(self, exc: Exception | None) -> None: ...
 
@@ -33,7 +39,10 @@ class Receiver(Protocol):
 
 
 class Layer(asyncio.Transport):
-    """A transport to what is above it, and a Receiver to what is below. This one changes nothing."""
+    """A layer is a transport to what is above it, and a Receiver to what is below.
+
+    This one changes nothing.
+    """
 
     below: asyncio.Transport
 
@@ -44,7 +53,7 @@ class Layer(asyncio.Transport):
     def info(self) -> ConnectionInfo:
         return cast(Layer, self.below).info
 
-    # Upwards
+    # The layer below calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.below = cast(asyncio.Transport, transport)
@@ -68,7 +77,7 @@ class Layer(asyncio.Transport):
     def resume_writing(self) -> None:
         self.above.resume_writing()
 
-    # Downwards
+    # The layer above calls these.
 
     def write(self, data: Data | bytearray) -> None:
         self.below.write(data)

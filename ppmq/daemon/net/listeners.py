@@ -1,4 +1,4 @@
-"""Network listeners, and what every connection to one needs whatever it carries."""
+"""Opens the network listeners, with or without TLS."""
 
 import asyncio
 import ipaddress
@@ -23,7 +23,7 @@ async def open_listener(
     connection_limits: ConnectionLimits,
     protocol: Callable[[], Receiver],
 ) -> asyncio.Server:
-    """Each connection starts on a waiting ConnectionSlot, which is its transport's extra info "seat"."""
+    """Listen on the configured address. Each new connection starts with a slot in the waiting class."""
 
     def accept() -> SocketLayer:
         context = authenticator.tls_context(listener)

@@ -1,4 +1,4 @@
-"""The lowest layer of every network connection, whichever protocol it carries."""
+"""Holds the lowest layer of every network connection, whichever protocol it carries."""
 
 import asyncio
 import ipaddress
@@ -14,19 +14,26 @@ from ppmq.protocol.limits import KIB
 
 _LINGER_S = 2.0
 _DISCARDED = memoryview(bytearray(64 * KIB))
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # two minutes
+# With these settings, the kernel notices a dead host within two minutes.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 
 
 def read_rest(transport: asyncio.BaseTransport, receiver: Receiver) -> None:
-    """A write to a client that has left fails before its last acks and publishes are read."""
+    """Read what a departed client left in the socket.
+
+    A write to it can fail before its last frames are read.
+    """
     with suppress(OSError, AttributeError):
         while data := os.read(transport.get_extra_info("socket").fileno(), len(_DISCARDED)):
             receiver.data_received(data)
 
 
 class SocketLayer(Layer, asyncio.BufferedProtocol):
-    """The lowest layer. It holds the seat, and closes gently: input left unread would make the kernel reset
-    the connection, and the client might never see the error that ended it."""
+    """Holds the connection's slot, and closes gently.
+
+    Input left unread would make the kernel reset the connection, and the client might never see the error
+    that ended it.
+    """
 
     def __init__(self, above: Receiver, connection_limits: ConnectionLimits) -> None:
         super().__init__(above)
@@ -106,7 +113,7 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
 
 
 def _host(peer: tuple[Any, ...] | None) -> str:
-    """One IPv6 host may use any address of its /64."""
+    """Name the client's host. One IPv6 host may use any address of its /64, so that is its name."""
     if peer is None:
         return "a client that has left"
     address = ipaddress.ip_address(peer[0])

@@ -1,4 +1,4 @@
-"""TLS on a connection.
+"""Runs TLS as a layer of a connection.
 
 The event loop's own would not do: its write buffer leaves out the socket's, it drops what it has yet to
 decrypt when the client leaves, it cannot answer after a half-close, and it hides connections in a handshake.
@@ -13,17 +13,19 @@ from ppmq.daemon.logs import log
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
-_RECORD_BYTES = 16 * KIB  # a BIO never shrinks, so it gets this much at a time
+# OpenSSL's memory buffer (a BIO) never shrinks, so it is given only this much at a time.
+_RECORD_BYTES = 16 * KIB
 _SMALL_READ = memoryview(bytearray(_RECORD_BYTES))
 
 
 class Tls(Layer):
     def __init__(self, above: Receiver, context: ssl.SSLContext, server: str | None = None) -> None:
-        """With the name of a `server`, we are its client."""
+        """Act as the TLS client if the name of a `server` is given, and otherwise as the server."""
         super().__init__(above)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, server)
-        self._open = False  # the handshake is done, and what is above knows of the connection
+        # This is set once the handshake is done, and the layer above knows of the connection.
+        self._open = False
         self._ended = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -46,13 +48,13 @@ class Tls(Layer):
             host = self.info.slot.host
             log.warning("TLS with %s failed: %s", host, getattr(error, "verify_message", error.reason))
             self._ended = True
-            self._flush()  # the alert, which tells the client why
+            self._flush()  # This sends the alert, which tells the client why.
             self.below.close()
             if self._open:
                 self.above.eof_received()
 
     def eof_received(self) -> bool:
-        """Also without a close_notify: a frame that was cut short shows by itself."""
+        """Accept the end even without a close_notify, since a frame that was cut short shows by itself."""
         ended, self._ended = self._ended, True
         if not self._open:
             self.below.close()
@@ -84,7 +86,7 @@ class Tls(Layer):
     def close(self) -> None:
         if not self.is_closing():
             self._ended = True
-            with suppress(ssl.SSLError):  # it wants the client's close_notify, which need not come
+            with suppress(ssl.SSLError):  # `unwrap` wants the client's close_notify, which need not come.
                 self._tls.unwrap()
             self._flush()
             self.below.close()

@@ -1,4 +1,4 @@
-"""The daemon's own socket file."""
+"""Creates and removes the daemon's own socket file."""
 
 import errno
 import grp
@@ -47,7 +47,7 @@ def _group_id(group: str | None) -> int:
 
 
 def _make_folder(folder: Path) -> None:
-    """Whatever the umask, the socket's own mode decides who may connect."""
+    """Create the folder open to all, whatever the umask, so that the socket's mode decides who connects."""
     if not folder.exists():
         _make_folder(folder.parent)
         folder.mkdir(0o755, exist_ok=True)
@@ -60,7 +60,7 @@ def _in_use(path: str) -> Error:
 
 @contextmanager
 def _locked(lock_path: str, path: str) -> Iterator[None]:
-    """Of two daemons that find the same stale socket, only one may replace it."""
+    """Hold a lock file, so that of two daemons that find the same stale socket, only one replaces it."""
     fd = os.open(lock_path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         try:
@@ -97,7 +97,7 @@ def _bind(listener: socket.socket, path: str, mode: int, group_id: int) -> None:
     with TemporaryDirectory(prefix=".ppmq-", dir=Path(path).parent) as private:
         fd = os.open(private, os.O_PATH)
         try:
-            draft = f"/proc/self/fd/{fd}/socket"  # short, however long the folder's name is
+            draft = f"/proc/self/fd/{fd}/socket"  # This path is short, however long the folder's name is.
             listener.bind(draft)
             try:
                 os.chown(draft, -1, group_id)

@@ -1,1 +1,1 @@
-"""Subscribers with a `Socket`, which the daemon dials and pushes messages to."""
+"""Serves the subscribers that have a `Socket`, which the daemon dials and pushes messages to."""

@@ -1,4 +1,4 @@
-"""A sender thread: it dials one subscriber's socket, writes finished frames to it, and backs off."""
+"""A sender thread dials one subscriber's socket, with backoff, and writes finished frames to it."""
 
 import os
 import select
@@ -15,25 +15,28 @@ _LAST_BACKOFF_S = 5.0
 
 
 class PushConnection:
-    """One connection to the subscriber. The loop appends frames, and the thread takes them."""
+    """Holds the output of one connection to the subscriber.
+
+    The loop appends frames, and the thread takes them.
+    """
 
     def __init__(self) -> None:
         self.frames: deque[bytes] = deque()
         self.written_bytes = 0
-        self.begun_frames = 0  # of which the subscriber may have seen something
-        self.dropped = False  # the loop asks the thread to close it
+        self.begun_frames = 0  # The subscriber may have seen some or all of this many frames.
+        self.dropped = False  # The loop sets this to make the thread close the connection.
 
 
 class SenderEvent(Struct, frozen=True):
-    """The thread's news. Without a link, a dial failed."""
+    """The thread reports to the loop with this. Without a connection, it means that a dial failed."""
 
     connection: PushConnection | None
-    error: str | None = None  # with a link: why it has ended
-    moved: bool = False  # it has ended because another program listens at the path now
+    error: str | None = None  # With a connection, this says why that has ended.
+    moved: bool = False  # This is set if it has ended because another program listens at the path now.
 
 
 class SenderThread:
-    """It touches no state but its own: `notify` must be safe to call from its thread."""
+    """The thread touches no state but its own, so `notify` must be safe to call from it."""
 
     def __init__(self, path: str, notify: Callable[[SenderEvent], None]) -> None:
         self._path = path
@@ -44,12 +47,12 @@ class SenderThread:
         self._thread.start()
 
     def dial(self) -> None:
-        """Go on dialling until there is a link."""
+        """Go on dialling until there is a connection."""
         self._wanted = True
         self.wake()
 
     def redial(self) -> None:
-        """Cut the backoff short, or check that the link still leads to who listens."""
+        """Cut the backoff short, or check that the connection still leads to the program that listens."""
         self._redial_wanted = True
         self.wake()
 
@@ -107,7 +110,7 @@ class SenderThread:
                 if events & (select.POLLHUP | select.POLLERR):
                     break
                 if events & select.POLLIN and not sock.recv(1 << 16):
-                    readable = 0  # it has only stopped writing
+                    readable = 0  # The subscriber has only closed its writing half, and may still read.
         except OSError as error:
             return SenderEvent(connection, error.strerror or str(error))
         return SenderEvent(connection, "the connection closed")

@@ -1,4 +1,4 @@
-"""A subscriber with a Socket, on the loop's side of its sender thread."""
+"""Stands for a subscriber with a Socket on the event loop, between the engine and the sender thread."""
 
 import asyncio
 
@@ -12,7 +12,8 @@ from ppmq.protocol.errors import quoted
 from ppmq.protocol.limits import KIB
 
 _HAND_OFF_BYTES = 256 * KIB
-_GRACE_S = 0.25  # after a broken link, for acks that are already on their way to our own socket
+# After a connection breaks, acks that are on their way to our own socket get this long to arrive.
+_GRACE_S = 0.25
 
 
 class PushSubscriber:
@@ -23,7 +24,7 @@ class PushSubscriber:
         self._sender = SenderThread(path, self._notify_from_thread)
         self._dialling = self._stopped = False
         self._connection: PushConnection | None = None
-        self._client: Client | None = None  # while the engine knows of the link
+        self._client: Client | None = None  # This is set while the engine knows of the connection.
         self._handed_bytes = 0
         self._end: SenderEvent | None = None
         self._grace: asyncio.TimerHandle | None = None
@@ -50,7 +51,7 @@ class PushSubscriber:
         self._end = SenderEvent(self._connection, moved=True)
         self._end_grace()
 
-    # The engine's side
+    # The engine calls these.
 
     def has_room(self) -> bool:
         return (
@@ -69,10 +70,10 @@ class PushSubscriber:
         self._budget.hold_output(self, self._unwritten_bytes())
         self._sender.wake()
 
-    # The turn's side
+    # The engine loop calls these.
 
     def client(self) -> None:
-        """After a failure it is dialled anew."""
+        """Return nothing, since the subscriber is dialled anew after a failure."""
 
     def work(self, engine: Engine | None) -> None:
         if self._end and self._grace is None:
@@ -97,7 +98,7 @@ class PushSubscriber:
         return False
 
     def after_commit(self) -> None:
-        """It has no replies."""
+        """Do nothing, since a push subscriber is sent no replies."""
 
     def recover(self) -> None:
         self._client = None

@@ -7,8 +7,8 @@ const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
 let stats = null;
-let queues = new Map(); // by topic and subscriber, each with its rates and recent backlog
-let history = []; // totals of all queues, one for each poll
+let queues = new Map(); // This has each queue's rates and recent backlog, by topic and subscriber.
+let history = []; // This has the totals of all queues at each poll.
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -40,7 +40,8 @@ function span(seconds) {
 }
 
 function take(next) {
-  if (stats && next.uptime <= stats.uptime) [stats, queues, history] = [null, new Map(), []]; // a restart
+  // A shorter uptime means that the daemon has restarted.
+  if (stats && next.uptime <= stats.uptime) [stats, queues, history] = [null, new Map(), []];
   const elapsed = stats && next.uptime - stats.uptime, before = queues;
   queues = new Map();
   for (const [topic, { subscribers }] of Object.entries(next.topics)) {
@@ -193,7 +194,7 @@ function draw() {
 
 async function poll() {
   try {
-    // Not a relative address: fetch refuses one if the page's own has credentials in it.
+    // The address is absolute, since fetch refuses a relative one if the page's own has credentials.
     const address = new URL("stats", location.origin + location.pathname);
     const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
     if (!response.ok) throw new Error((await response.text()).slice(0, 200));

@@ -1,4 +1,7 @@
-"""Between a PUBLISH and a message. User properties are tags; the other properties are tags with a `$`."""
+"""Converts between a PUBLISH and a message.
+
+User properties become tags, and other properties tags with a `$`.
+"""
 
 import re
 from binascii import a2b_base64, b2a_base64
@@ -40,7 +43,7 @@ def read_name(raw: bytes, limits: Limits) -> str:
 
 
 def to_message(publish: Publish, limits: Limits) -> Message:
-    """Without its route key and expiry. Raises FatalProtocolError."""
+    """Convert a PUBLISH, all but its route key and expiry. A bad one raises FatalProtocolError."""
     payload = publish.payload
     if len(payload) > limits.payload_bytes:
         cause = (
@@ -62,7 +65,10 @@ def to_message(publish: Publish, limits: Limits) -> Message:
 
 
 def from_tags(tags: dict[str, str]) -> bytes:
-    """As properties, without their length. A `$` tag that does not fit its property stays a user property."""
+    """Encode tags as properties, without their length.
+
+    A `$` tag that does not fit its property stays a user property.
+    """
     rest, items = dict(tags), list[tuple[int, object]]()
     if rest.get(_FORMAT) in ("0", "1"):
         items.append((Property.PAYLOAD_FORMAT, int(rest.pop(_FORMAT))))
@@ -83,7 +89,7 @@ def from_tags(tags: dict[str, str]) -> bytes:
 def _to_tags(found: Properties, limits: Limits) -> dict[str, str]:
     pairs: list[tuple[str, str]] = found.get(Property.USER_PROPERTY, [])
     tags = {name: value for name, value in pairs if name not in _RESERVED}
-    if len(tags) < len(pairs):  # a name is repeated, or is one of ours
+    if len(tags) < len(pairs):  # A name is repeated or reserved, so the pairs are kept whole in one more tag.
         tags[_PAIRS] = json.encode(pairs).decode()
     if Property.PAYLOAD_FORMAT in found:
         tags[_FORMAT] = str(found[Property.PAYLOAD_FORMAT])

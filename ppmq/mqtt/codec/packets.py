@@ -1,4 +1,4 @@
-"""The packets that a client sends. Each function reads one from its body, or raises FatalProtocolError."""
+"""Parses the packets that a client sends. Each function reads one body, or raises FatalProtocolError."""
 
 from msgspec import Struct
 
@@ -7,13 +7,13 @@ from ppmq.mqtt.codec.properties import Properties, Property
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason, malformed, protocol_error
 from ppmq.mqtt.codec.wire import Reader
 
-V3, V5 = 4, 5  # the protocol levels of 3.1.1 and 5
-MOST_FILTERS = 1024  # in one packet
+V3, V5 = 4, 5  # These are the protocol levels of MQTT 3.1.1 and 5.
+MOST_FILTERS = 1024  # One packet may have this many filters.
 _NO_PROPERTIES: Properties = {}
 
 
 class Publish(Struct, gc=False):
-    name: bytes  # checked by whoever first sees that name
+    name: bytes  # The name is not yet checked, so that a run of publishes to one name needs only one check.
     payload: bytes
     qos: int
     retain: bool
@@ -71,7 +71,7 @@ def connect(body: bytes, version: int) -> Connect:
 
 
 def publish(first_byte: int, body: bytes, version: int) -> Publish:
-    """Without a Reader, as it runs for each message."""
+    """Parse a PUBLISH. This runs for each message, so it avoids the cost of a Reader."""
     qos, packet_id, found = first_byte >> 1 & 3, 0, _NO_PROPERTIES
     if qos == 3 or (first_byte & 8 and not qos):
         raise malformed(f"PUBLISH may not have the flags {first_byte & 15:#x}")
@@ -96,14 +96,14 @@ def publish(first_byte: int, body: bytes, version: int) -> Publish:
 
 
 def ack(body: bytes, version: int) -> tuple[int, int]:
-    """The packet id and the reason of a PUBACK, PUBREC, PUBREL or PUBCOMP."""
+    """Return the packet id and the reason of a PUBACK, PUBREC, PUBREL or PUBCOMP."""
     reader = Reader(body)
     packet_id = _packet_id(reader)
     return packet_id, _ending(reader, version, properties.OF_ACK)[0]
 
 
 def subscribe(body: bytes, version: int) -> tuple[int, int, list[SubscriptionRequest]]:
-    """The packet id, the subscription identifier or 0, and the filters."""
+    """Return the packet id, the subscription identifier or 0, and the filters with their options."""
     reader, requests = Reader(body), list[SubscriptionRequest]()
     packet_id, found = _packet_id(reader), _properties(reader, version, properties.OF_SUBSCRIBE)
     while reader.has_more() and len(requests) <= MOST_FILTERS:
@@ -137,7 +137,7 @@ def auth(body: bytes) -> tuple[int, Properties]:
 
 
 def _ending(reader: Reader, version: int, allowed: set[Property]) -> tuple[int, Properties]:
-    """A reason and properties, which may be left out from the end."""
+    """Read the reason and properties that end a packet. The properties, or both, may be left out."""
     reason = reader.u8() if version == V5 and reader.has_more() else 0
     found = _properties(reader, version, allowed) if reader.has_more() else {}
     reader.finish()

@@ -1,4 +1,4 @@
-"""MQTT 5's properties: their types, and where a client may send each."""
+"""Lists MQTT 5's properties, with their types and the packets in which a client may send each."""
 
 from collections.abc import Callable, Iterable
 from enum import IntEnum
@@ -8,7 +8,7 @@ from ppmq.mqtt.codec import wire
 from ppmq.mqtt.codec.reasons import malformed, protocol_error
 from ppmq.mqtt.codec.wire import Reader
 
-_MOST_USER_PROPERTIES = 4096  # in one packet, which bounds the work of reading it
+_MOST_USER_PROPERTIES = 4096  # This limit for one packet bounds the work of reading it.
 
 
 class Property(IntEnum):
@@ -35,7 +35,7 @@ class Property(IntEnum):
     MAXIMUM_PACKET_SIZE = 0x27
 
 
-Properties = dict[int, Any]  # USER_PROPERTY has a list of pairs
+Properties = dict[int, Any]  # The value of USER_PROPERTY is a list of pairs.
 _Type = tuple[Callable[[Reader], object], Callable[[Any], bytes]]
 _P = Property
 
@@ -98,7 +98,7 @@ def read(outer: Reader, allowed: set[Property]) -> Properties:
 
 
 def encode(items: Iterable[tuple[int, object]]) -> bytes:
-    """Without their length. A value of None is left out."""
+    """Encode properties, without the length that precedes them. A value of None is left out."""
     return b"".join([b"%c%b" % (code, _TYPES[code][1](value)) for code, value in items if value is not None])
 
 

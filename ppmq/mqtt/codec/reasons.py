@@ -1,4 +1,4 @@
-"""MQTT 5's reason codes, as far as the daemon sends or reads them."""
+"""Lists the reason codes of MQTT 5 that the daemon sends or reads."""
 
 from enum import IntEnum
 
@@ -32,7 +32,7 @@ class Reason(IntEnum):
     PAYLOAD_FORMAT_INVALID = 0x99
 
 
-# What the CONNACK of 3.1.1 can say. For any other reason it has no code, and the connection just closes.
+# A CONNACK of 3.1.1 has a code only for these reasons. For any other, the connection just closes.
 RETURN_CODES = {
     Reason.SUCCESS: 0,
     Reason.UNSUPPORTED_PROTOCOL_VERSION: 1,
@@ -46,7 +46,7 @@ RETURN_CODES = {
 
 
 class FatalProtocolError(Exception):
-    """It ends the connection. The cause never quotes a payload."""
+    """This error ends the connection. Its cause never quotes a payload."""
 
     def __init__(self, reason: Reason, cause: str) -> None:
         super().__init__(cause)
@@ -55,7 +55,10 @@ class FatalProtocolError(Exception):
 
 
 class PacketRejected(FatalProtocolError):
-    """Of one well-formed publish or subscription. The connection goes on, if the client can be told."""
+    """One well-formed publish or subscription is refused.
+
+    The connection goes on, if the client can be told.
+    """
 
 
 def malformed(cause: str) -> FatalProtocolError:

@@ -1,4 +1,4 @@
-"""MQTT's data types, and the cutting of a stream into packets."""
+"""Reads and writes MQTT's data types, and cuts a stream into packets."""
 
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason, malformed
 
@@ -7,7 +7,7 @@ SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK = 0x82, 0x90, 0xA2, 0xB0
 PINGREQ, PINGRESP, DISCONNECT, AUTH = 0xC0, 0xD0, 0xE0, 0xF0
 LARGEST_PACKET_BYTES = (1 << 28) - 1
 
-Packet = tuple[int, bytes]  # its first byte, and what follows its length
+Packet = tuple[int, bytes]  # A packet is its first byte, and the body that follows its length.
 
 
 class PacketFramer:
@@ -61,7 +61,7 @@ class PacketFramer:
 
 
 class Reader:
-    """Its methods raise FatalProtocolError."""
+    """Reads the fields of one packet in order. A malformed field raises FatalProtocolError."""
 
     __slots__ = ("data", "position")
 
@@ -122,7 +122,7 @@ def varint(number: int) -> bytes:
 
 
 def binary(data: bytes) -> bytes:
-    """Raises OverflowError past 65,535 bytes."""
+    """Put the length before the data. More than 65,535 bytes raise OverflowError."""
     return len(data).to_bytes(2) + data
 
 
@@ -135,7 +135,7 @@ def packet(first_byte: int, body: bytes) -> bytes:
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int] | None:
-    """The number and the position after it, or None if it is not all there."""
+    """Return the number and the position after it, or None if it is not all there."""
     number = shift = 0
     for byte in data[position : position + 4]:
         number |= (byte & 127) << shift

@@ -1,1 +1,1 @@
-"""The default store: LevelDB in DataPath, with a journal in front of it."""
+"""Implements the default store: LevelDB in DataPath, with a journal in front of it."""

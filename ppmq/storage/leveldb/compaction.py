@@ -1,4 +1,7 @@
-"""One pass over LevelDB's keys, which drops what was deleted. LevelDB makes none while it is idle."""
+"""Makes one pass over LevelDB's keys, to drop what was deleted.
+
+LevelDB makes none itself while it is idle.
+"""
 
 import re
 from itertools import pairwise
@@ -9,7 +12,8 @@ import plyvel
 FIRST_KEY, LAST_KEY = b"\0", b"\xff" * 8
 SLICE_BYTES = 8 << 20
 
-_TABLE = re.compile(rb"^ \d+:(\d+)\['(.*?)' @ ", re.MULTILINE)  # its size and its first key
+# This matches a table's size and its first key.
+_TABLE = re.compile(rb"^ \d+:(\d+)\['(.*?)' @ ", re.MULTILINE)
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 
 
@@ -23,7 +27,8 @@ class Compaction(Thread):
         self._stopping = Event()
 
     def run(self) -> None:
-        # A call overlooks the table that it makes of the write buffer, so the first does only that.
+        # LevelDB leaves out of a compaction the table that it first makes of its write buffer. So this call
+        # only makes that table.
         self._db.compact_range(start=LAST_KEY, stop=LAST_KEY)
         for start, stop in pairwise(self._bounds()):
             if self._stopping.is_set():
@@ -31,7 +36,10 @@ class Compaction(Thread):
             self._db.compact_range(start=start, stop=stop)
 
     def stop(self) -> None:
-        """Closing LevelDB while a thread is inside it crashes the process."""
+        """Stop after the current slice, and wait.
+
+        Closing LevelDB while a thread is inside it crashes the process.
+        """
         self._stopping.set()
         self.join()
 

@@ -1,4 +1,4 @@
-"""The disk's limits, and the ballast that keeps room for acks when another program fills the disk."""
+"""Enforces the disk's limits, and reserves space for acks in case another program fills the disk."""
 
 import os
 from contextlib import suppress
@@ -9,12 +9,12 @@ from ppmq.storage.leveldb.folder import Folder
 
 MIB = 1 << 20
 DEFAULT_MIN_FREE_BYTES = 128 * MIB
-MAX_RESERVE_BYTES = 64 * MIB  # twice what one of LevelDB's compactions writes
-_TRUSTED_S = 0.01  # how long a look at the free space is good for
+MAX_RESERVE_BYTES = 64 * MIB  # This is twice what one of LevelDB's compactions writes.
+_TRUSTED_S = 0.01  # A measurement of the free space is trusted for this long.
 
 
 class DiskSpace:
-    """The ballast is a file without a name, as large as a compaction of the store may need."""
+    """Tracks the disk's space. The reserve is a file without a name, as large as a compaction may need."""
 
     def __init__(self, folder: Folder, max_bytes: int | None, min_free_bytes: int | None) -> None:
         self.store_bytes = 0
@@ -22,7 +22,8 @@ class DiskSpace:
         disk = os.fstatvfs(folder.fd)
         self._default_min_free_bytes = min(DEFAULT_MIN_FREE_BYTES, disk.f_blocks * disk.f_frsize // 4)
         self._refused_bytes = 0
-        self._ceiling_bytes = 0  # what the store may grow to, until `_trusted_until_s`
+        # Until `_trusted_until_s`, the store may grow to this size without a new measurement.
+        self._ceiling_bytes = 0
         self._trusted_until_s = 0.0
         self.set_limits(max_bytes, min_free_bytes)
         (folder.path / "reserve").unlink(missing_ok=True)
@@ -39,14 +40,14 @@ class DiskSpace:
         return disk.f_bavail * disk.f_frsize
 
     def full(self) -> bool:
-        """Whether the last publish that was refused would be refused again."""
+        """Return whether the last publish that was refused would be refused again."""
         return self.shortage(self._refused_bytes) is not None
 
     def shortage(self, wanted_bytes: int) -> str | None:
         needed_bytes = self.store_bytes + wanted_bytes
         if needed_bytes <= self._ceiling_bytes and monotonic() < self._trusted_until_s:
             return None
-        self._refused_bytes = min(wanted_bytes, self.store_bytes)  # an empty store is not full
+        self._refused_bytes = min(wanted_bytes, self.store_bytes)  # An empty store is not full.
         self._ceiling_bytes = 0
         if self.max_bytes is not None and needed_bytes > self.max_bytes:
             return f"the store holds {self.store_bytes:,} bytes, and MaxDiskBytes is {self.max_bytes:,}"
@@ -60,27 +61,30 @@ class DiskSpace:
                 f"for MinFreeBytes ({self._min_free_bytes:,}), acks and compaction"
             )
         self._refused_bytes = 0
-        self._ceiling_bytes = needed_bytes + min(MIB, spare_bytes // 4)  # as kept_bytes grows too
+        # Only a quarter of the spare bytes may be used, since `kept_bytes` grows with the store.
+        self._ceiling_bytes = needed_bytes + min(MIB, spare_bytes // 4)
         if self.max_bytes is not None:
             self._ceiling_bytes = min(self._ceiling_bytes, self.max_bytes)
-        if wanted_bytes >= 0:  # not an overdraft, so as much again stays free for a compaction
+        if wanted_bytes >= 0:
+            # A negative request asks to use the space kept for acks, and must not make the reserve grow into
+            # it.
             self._resize_reserve(_working_bytes(self._ceiling_bytes))
         self._trusted_until_s = monotonic() + _TRUSTED_S
         return None
 
     def free_for_write(self, wanted_bytes: int) -> None:
-        """Give up no more of the ballast than this takes, as whoever filled the disk may want the rest."""
+        """Shrink the reserve only by what this write needs: whoever filled the disk may take the rest."""
         lacking_bytes = wanted_bytes - self.free_bytes()
         if lacking_bytes > 0:
             self._resize_reserve(max(0, self._reserve_bytes - lacking_bytes))
 
     def free_for_compaction(self) -> None:
-        """Make room for a compaction, out of the ballast if need be."""
+        """Make room for a compaction, out of the reserve if need be."""
         self._trusted_until_s = 0.0
         self.free_for_write(_working_bytes(self.store_bytes))
 
     def close(self) -> None:
-        """Leave a named file in the ballast's place, so that the store can be opened on a full disk."""
+        """Leave a named file in the reserve's place, so that the store can be opened on a full disk."""
         self._reserve.close()
         with suppress(OSError), open(self._folder.path / "reserve", "wb") as reserve:
             os.posix_fallocate(reserve.fileno(), 0, min(_working_bytes(self.store_bytes), self.free_bytes()))
@@ -93,12 +97,15 @@ class DiskSpace:
         elif size > self._reserve_bytes:
             try:
                 os.posix_fallocate(fd, self._reserve_bytes, size - self._reserve_bytes)
-            except OSError:  # another program was quicker
+            except OSError:  # Another program took the space first.
                 os.ftruncate(fd, self._reserve_bytes)
                 return
         self._reserve_bytes = size
 
 
 def _working_bytes(store_bytes: int) -> int:
-    """One compaction may rewrite all of a small store, and acks add to it meanwhile."""
+    """Return the space that a compaction needs.
+
+    It may rewrite all of a small store, while acks add to that.
+    """
     return min(store_bytes * 5 // 4 + MIB // 2, MAX_RESERVE_BYTES)

@@ -1,4 +1,4 @@
-"""A read-only check of LevelDB's files, made before LevelDB may touch them.
+"""Checks LevelDB's files without changing them, before LevelDB may touch them.
 
 Opening rewrites a store. It also takes a lost or shortened log or manifest for an interrupted write, and
 then deletes the tables that it no longer knows. The formats are those of LevelDB's doc/log_format.md,
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
-CHECKED_TABLE_BYTES = 32 << 20  # bounds the start-up time; older tables are checked as they are read
+CHECKED_TABLE_BYTES = 32 << 20  # This bounds the start-up time. Older tables are checked as they are read.
 
 _BLOCK_BYTES = 32768
 _HEADER = Struct("<IHB")
@@ -21,18 +21,20 @@ _FULL, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
 _FOOTER_BYTES = 48
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _LOG_NUMBER, _DELETED_TABLE, _NEW_TABLE = 2, 6, 7
-_EDIT_FIELDS = {1: "s", 2: "n", 3: "n", 4: "n", 5: "ns", 6: "nn", 7: "nnnss", 9: "n"}  # numbers and strings
+# Each tag of a manifest's edit is followed by these fields, where n is a number and s a string.
+_EDIT_FIELDS = {1: "s", 2: "n", 3: "n", 4: "n", 5: "ns", 6: "nn", 7: "nnnss", 9: "n"}
 
 
 class Damage(Exception):
-    """Names a file, and what is wrong with it."""
+    """The message names a file, and says what is wrong with it."""
 
 
 class Leftovers(NamedTuple):
-    """What a crash or a full disk leaves in a sound store."""
+    """Lists what a crash or a full disk has left in a store that is not damaged."""
 
-    torn: dict[Path, int]  # files that end in a write that was never confirmed, with their length without it
-    unused: list[Path]  # tables of an unfinished compaction
+    # These files end in a write that was never confirmed. Each has its length without that write.
+    torn: dict[Path, int]
+    unused: list[Path]  # These are the tables of an unfinished compaction.
 
 
 def log_name(number: int) -> str:
@@ -45,7 +47,7 @@ def file_numbers(folder: Path, suffix: str) -> list[int]:
 
 
 def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = False) -> Leftovers:
-    """Raise Damage unless all is there, up to that point in that log. If thorough, it reads every table."""
+    """Raise Damage unless all is there, up to that point in that log. With `thorough`, read every table."""
     current = re.fullmatch(rb"(MANIFEST-\d+)\n", _read(folder / "CURRENT"))
     if not current:
         raise Damage("CURRENT does not name a manifest")
@@ -90,7 +92,7 @@ def _checksum(data: bytes) -> int:
 
 
 def _records(path: Path) -> tuple[list[bytes], int]:
-    """The whole records of a log or manifest, and where they end. Only the last may be torn."""
+    """Return the whole records of a log or manifest, and where they end. Only the last may be torn."""
     data = _read(path)
     records: list[bytes] = []
     fragments: list[bytes] = []
@@ -128,7 +130,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _replay(edits: list[bytes]) -> tuple[int, dict[int, int]]:
-    """The oldest log that a manifest needs, and the size of each of its tables."""
+    """Return the oldest log that a manifest needs, and the size of each of its tables."""
     first_log = 0
     tables: dict[int, int] = {}
     for edit in edits:
@@ -174,7 +176,7 @@ def _check_blocks(table: bytes) -> None:
     at = 0
     for _ in ("the index of filters", "the index of data"):
         index, compressed, at = _block(table, footer, at)
-        if compressed:  # by another LevelDB tool; the blocks are checked as they are read
+        if compressed:  # Another LevelDB tool wrote this table. Its blocks are checked as they are read.
             continue
         entries_end = len(index) - 4 - 4 * int.from_bytes(index[-4:], "little")
         entry = 0
@@ -186,7 +188,7 @@ def _check_blocks(table: bytes) -> None:
 
 
 def _block(table: bytes, handles: bytes, at: int) -> tuple[bytes, bool, int]:
-    """The block that the handle at `at` points to, whether it is compressed, and where the handle ends."""
+    """Return the block that the handle at `at` names, whether it is compressed, and the handle's end."""
     start, at = _varint(handles, at)
     length, at = _varint(handles, at)
     end = start + length + 1

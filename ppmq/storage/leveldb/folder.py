@@ -1,4 +1,4 @@
-"""The store's folder: who may use it, how it is made, and what it must hold."""
+"""Creates, locks and checks the store's folder."""
 
 import fcntl
 import logging
@@ -15,9 +15,10 @@ from ppmq.storage.interface import StoreUnusable
 from ppmq.storage.leveldb import journal
 from ppmq.storage.leveldb.file_check import Damage, Leftovers, file_numbers, inspect, log_name, sync
 
-FORMAT_VERSION = 1  # raise it with the engine's, so that an older program refuses the store unopened
+# Raise this with the engine's format, so that an older program refuses the store unopened.
+FORMAT_VERSION = 1
 
-_POSITION = Struct(">QQ")  # a log's number and length
+_POSITION = Struct(">QQ")  # A position is a log's number and its length.
 
 log = logging.getLogger("ppmq")
 
@@ -73,9 +74,10 @@ class Folder:
         leftovers = self.inspect()
         for path, whole_bytes in leftovers.torn.items():
             os.truncate(path, whole_bytes)
-        for manifest in self.leveldb.glob("MANIFEST-*"):  # after a kill, its word may not be on disk yet
+        # After a kill, the manifest's last edit may not be on disk yet.
+        for manifest in self.leveldb.glob("MANIFEST-*"):
             sync(manifest)
-        for path in leftovers.unused:  # LevelDB deletes them only once it has found room to open
+        for path in leftovers.unused:  # LevelDB would delete these only after it has found room to open.
             path.unlink()
 
     def note_opened(self) -> None:
@@ -88,13 +90,13 @@ class Folder:
     def note_written(self) -> bool:
         """Record where the synced writes end, and return whether LevelDB has begun a new log.
 
-        The record needs no sync: one that is out of date only asks less of the next check.
+        The record needs no sync: one that is out of date only makes the next check less strict.
         """
         assert self._position_fd is not None
         length = _length(self._log_path)
         switched = length <= self.log_bytes
         if switched:
-            sync(self.leveldb)  # LevelDB syncs a new log, but not its name
+            sync(self.leveldb)  # LevelDB syncs a new log, but not its name.
             self._log_number = file_numbers(self.leveldb, ".log")[-1]
             self._log_path = f"{self.leveldb}/{log_name(self._log_number)}"
             length = _length(self._log_path)
@@ -103,7 +105,7 @@ class Folder:
         return switched
 
     def measure(self) -> tuple[int, int]:
-        """The bytes in logs, and those in LevelDB's accounts of itself, which grow until it is reopened."""
+        """Return the size of LevelDB's logs, and of its manifest and LOG, which grow until a reopen."""
         names = [name for name in os.listdir(self.leveldb) if not name.endswith(".ldb")]
         lengths = {name: _length(f"{self.leveldb}/{name}") for name in names}
         logs_bytes = sum(length for name, length in lengths.items() if name.endswith(".log"))
@@ -123,7 +125,10 @@ class Folder:
             ) from None
 
     def _create(self) -> None:
-        """The store gets its name only once it is whole, so whatever it lacks later has been lost."""
+        """Create an empty store.
+
+        It gets its name only once it is whole, so whatever it lacks later has been lost.
+        """
         draft = self.path.with_suffix(".new")
         if draft.exists():
             shutil.rmtree(draft)
@@ -152,7 +157,7 @@ class Folder:
 def _length(path: str) -> int:
     try:
         return os.stat(path).st_size
-    except FileNotFoundError:  # LevelDB deletes files in the background
+    except FileNotFoundError:  # LevelDB deletes files in the background.
         return 0
 
 

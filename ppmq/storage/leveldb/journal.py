@@ -1,6 +1,7 @@
-"""A file of fixed size for small commits. Syncing bytes in place is cheaper than syncing a file that grows.
+"""Keeps small commits in a file of fixed size, which is cheaper to sync than a file that grows.
 
-It is filled from its start, lap after lap. An entry is a checksum, a generation's tag, a length and a batch.
+When the file is full, writing wraps around to its start. An entry is a checksum, a generation's tag, a length
+and a batch.
 """
 
 import os
@@ -18,7 +19,8 @@ from ppmq.storage.leveldb.file_check import Damage, sync
 NAME = "journal"
 SIZE_BYTES = 256 << 10
 
-# Where the confirmed entries of the last generation start and end. An outdated one only asks less of a check.
+# This file says where the confirmed entries of the last generation start and end. If it is out of date, the
+# next check is only less strict.
 _END_NAME = "journal-end"
 _END = Struct(">II")
 _CHECKSUM = Struct(">I")
@@ -27,14 +29,14 @@ _BEFORE_BATCH = _CHECKSUM.size + _HEAD.size
 
 
 class Generation(msgspec.Struct, array_like=True, frozen=True):
-    """The entries between two checkpoints."""
+    """A generation is the run of entries between two checkpoints."""
 
     tag: bytes
     start: int
 
 
 def check(folder: Path) -> None:
-    """An entry that a power cut tore was never confirmed. Any other that cannot be read is damage."""
+    """Raise Damage if a confirmed entry cannot be read. One that a power cut tore was never confirmed."""
     try:
         noted = (folder / _END_NAME).read_bytes() or bytes(_END.size)
     except FileNotFoundError:
@@ -54,7 +56,7 @@ def check(folder: Path) -> None:
 
 
 class Journal:
-    """Its calls raise OSError. It takes entries only after `wrap_around`."""
+    """Appends to the journal's file, and raises OSError on failure. It counts as full until `wrap_around`."""
 
     def __init__(self, folder: Path) -> None:
         self.position = SIZE_BYTES
@@ -62,7 +64,8 @@ class Journal:
             self._fd = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o600)
             opened.callback(os.close, self._fd)
             if (size_bytes := os.fstat(self._fd).st_size) < SIZE_BYTES:
-                # Really written: filling blocks that were only reserved would change the file's metadata.
+                # The zeros are really written, since filling blocks that were only allocated would change the
+                # file's metadata.
                 _write(self._fd, bytes(SIZE_BYTES - size_bytes), size_bytes)
                 os.fsync(self._fd)
                 sync(folder)
@@ -83,20 +86,26 @@ class Journal:
         self.position = SIZE_BYTES
 
     def wrap_around(self) -> None:
-        """Only once no entry in it is needed. If it raises, the last lap has still ended."""
+        """Start again at the beginning, once no entry is needed any more.
+
+        If this raises, the journal counts as full.
+        """
         self.mark_full()
         _write(self._end_fd, _END.pack(0, 0), 0)
         os.fdatasync(self._end_fd)
         self.position = 0
 
     def append(self, generation: Generation, batch: bytes, during_sync: Chore | None) -> None:
-        """Safe from a power cut on return. If it raises, the lap has ended."""
+        """Add an entry, which is safe from a power cut on return.
+
+        If this raises, the journal counts as full.
+        """
         body = _HEAD.pack(generation.tag, len(batch)) + batch
         entry = _CHECKSUM.pack(crc32(body)) + body
         start, self.position = self.position, SIZE_BYTES
         _write(self._fd, entry, start)
         if during_sync:
-            # Linux starts to write the dirty pages out, does not wait, and keeps them cached.
+            # This makes Linux start to write the entry to disk. It does not wait, and keeps the data cached.
             os.posix_fadvise(self._fd, start, len(entry), os.POSIX_FADV_DONTNEED)
             during_sync()
         os.fdatasync(self._fd)
@@ -110,7 +119,7 @@ def _write(fd: int, data: bytes, position: int) -> None:
 
 
 def _entries(data: bytes, start: int) -> Iterator[tuple[bytes, bytes]]:
-    """Tags and batches, up to the first that is not whole."""
+    """Yield each entry's tag and batch, up to the first entry that is not whole."""
     while start + _BEFORE_BATCH <= len(data):
         tag, length = _HEAD.unpack_from(data, start + _CHECKSUM.size)
         stop = start + _BEFORE_BATCH + length

@@ -1,7 +1,7 @@
-"""The store on disk: LevelDB, with a journal in front of it for small commits.
+"""Puts a journal in front of LevelDB, to make small commits cheaper.
 
-Those wait in memory too, until a checkpoint writes them to LevelDB in one synced batch. That batch also
-stores a new generation, and only the journal's entries of the stored generation count.
+Such commits wait in memory too, until a checkpoint writes them to LevelDB in one synced batch. That batch
+also stores a new generation, and only the journal's entries of the stored generation count.
 """
 
 import logging
@@ -16,10 +16,10 @@ from ppmq.storage.leveldb.journal import Generation, Journal
 from ppmq.storage.leveldb.store import LevelStore
 from ppmq.storage.paging import END
 
-_GENERATION = END + b"generation"  # beyond every scan
+_GENERATION = END + b"generation"  # This key sorts beyond every scan.
 _ENTRY_KEYS = 64
 _ENTRY_BYTES = 32 << 10
-_RECENT_KEYS = 512  # each scan looks through them
+_RECENT_KEYS = 512  # This is kept small, since each scan looks through all recent keys.
 
 _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(dict[bytes, bytes | None]).decode
@@ -29,9 +29,10 @@ log = logging.getLogger("ppmq")
 
 class JournaledStore:
     def __init__(self, level: LevelStore) -> None:
-        """It closes LevelDB, also if it cannot be opened itself."""
+        """Take ownership of `level`, which is closed even if the journal cannot be opened."""
         self._level = level
-        self._recent: dict[bytes, bytes | None] = {}  # what only the journal has
+        # These writes are in the journal, and not yet in LevelDB.
+        self._recent: dict[bytes, bytes | None] = {}
         self._recent_bytes = 0
         self._generation = Generation(b"", 0)
         with ExitStack() as opened:
@@ -72,13 +73,14 @@ class JournaledStore:
             self._checkpoint(batch, self._journal.position)
         elif not self._journal.has_room(entry := _encode(batch)):
             self._checkpoint(batch, 0)
-            with suppress(OSError):  # then the next write tries again
+            with suppress(OSError):  # If this fails, the next write tries again.
                 self._journal.wrap_around()
         else:
             try:
                 self._journal.append(self._generation, entry, during_sync)
             except OSError as fault:
-                # A disk that copies on write may be full, for which LevelDB has a reserve.
+                # On a copy-on-write file system the disk may be full. LevelDB can then still write, using the
+                # reserve.
                 log.warning("cannot write to the journal in %s: %s", self._level.path, fault)
                 self._checkpoint(batch, self._journal.position)
             else:
@@ -87,7 +89,8 @@ class JournaledStore:
 
     def shortage(self, wanted_bytes: int) -> str | None:
         cause = self._level.shortage(wanted_bytes + self._recent_bytes)
-        if cause and self._recent:  # the journal counts each version of a key, so ask again without it
+        if cause and self._recent:
+            # The journal counts each version of a key, so ask again after a checkpoint.
             self._checkpoint_recent()
             return self._level.shortage(wanted_bytes)
         return cause
@@ -112,11 +115,14 @@ class JournaledStore:
             raise StoreFailed(f"the store in {self._level.path} failed: {fault}") from fault
 
     def close(self) -> None:
-        """What is only in the journal stays there, as after a kill."""
+        """Close without a checkpoint. What is only in the journal stays there, as after a kill."""
         self._opened.close()
 
     def _replay(self) -> None:
-        """The last entry may not have been synced, so nothing is read before LevelDB has it all."""
+        """Copy the journal into LevelDB.
+
+        Its last entry may not have been synced, so nothing is read before that.
+        """
         self._journal.mark_full()
         if stored := self._level.get(_GENERATION):
             for entry in self._journal.batches(msgpack.decode(stored, type=Generation)):
@@ -128,6 +134,7 @@ class JournaledStore:
             self._checkpoint({}, self._journal.position)
 
     def _checkpoint(self, batch: Mapping[bytes, bytes | None], start: int) -> None:
-        generation = Generation(os.urandom(8), start)  # unguessable, so that no payload can pass for an entry
+        # The tag is random, so that no payload can pass for an entry.
+        generation = Generation(os.urandom(8), start)
         self._level.write({**self._recent, **batch, _GENERATION: _encode(generation)})
         self._recent, self._recent_bytes, self._generation = {}, 0, generation

@@ -15,7 +15,10 @@ from ppmq.storage.leveldb.store import LevelStore
 
 @contextmanager
 def open_read_only(data_path: Path) -> Iterator[Reader]:
-    """Checks every file, then opens a folder of links to the tables, which LevelDB never writes to again."""
+    """Check every file, and then open a temporary copy.
+
+    Tables are only linked, since LevelDB never changes one.
+    """
     with ExitStack() as held:
         try:
             folder = held.enter_context(closing(Folder(data_path, read_only=True)))
@@ -32,5 +35,6 @@ def open_read_only(data_path: Path) -> Iterator[Reader]:
                     shutil.copyfile(path, copy / path.name)
         except OSError as fault:
             raise StoreUnusable(f"cannot read the store in {data_path}: {fault}") from fault
-        level = LevelStore(temporary, max_bytes=0)  # full, so it lays no ballast
+        # With this limit the copy counts as full, and so it allocates no reserve.
+        level = LevelStore(temporary, max_bytes=0)
         yield held.enter_context(closing(JournaledStore(level)))

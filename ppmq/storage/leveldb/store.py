@@ -1,4 +1,4 @@
-"""LevelDB, in DataPath/ppmq-store."""
+"""Implements a store on LevelDB, in DataPath/ppmq-store."""
 
 import errno
 import os
@@ -20,17 +20,18 @@ from ppmq.storage.paging import END, first_page
 _OPTIONS = {
     "paranoid_checks": True,
     "bloom_filter_bits": 10,
-    "max_open_files": 74,  # the least that LevelDB takes; mapped tables count as resident memory
+    "max_open_files": 74,  # This is the least that LevelDB takes. Mapped tables count as resident memory.
     "write_buffer_size": 2 * MIB,
     "lru_cache_size": MIB,
-    "compression": None,  # so that a byte of a message is a byte of MaxDiskBytes
+    "compression": None,  # Without compression, a byte of a message is a byte of MaxDiskBytes.
 }
 _FAULTS = (plyvel.Error, OSError)
-_ENTRY_BYTES = 32  # about what LevelDB adds to a key and its tombstone
-_METADATA_BYTES = 64 << 10  # of LevelDB's manifest and LOG, beyond which it is reopened to shorten them
-_BUSY_PAUSE_S = 30  # between compactions, while there is no idle moment
-_RETRY_S = 2  # after a compaction that failed
-_SMALL_STORE_BYTES = 32 * MIB  # cheap to rewrite, and no more than LevelDB's own slack
+_ENTRY_BYTES = 32  # LevelDB adds about this much to a key and its tombstone.
+_METADATA_BYTES = 64 << 10  # Once its manifest and LOG pass this size, LevelDB is reopened to shorten them.
+_BUSY_PAUSE_S = 30  # Compactions are this far apart while the daemon is never idle.
+_RETRY_S = 2  # A compaction that failed is tried again after this long.
+# A store of this size is cheap to rewrite, and no larger than LevelDB's own slack.
+_SMALL_STORE_BYTES = 32 * MIB
 
 
 class LevelStore:
@@ -38,14 +39,14 @@ class LevelStore:
         self, data_path: Path, max_bytes: int | None = None, min_free_bytes: int | None = None
     ) -> None:
         self._compaction: Compaction | None = None
-        self._freed_bytes = 0  # since the last compaction began
-        self._written_bytes = 0  # likewise
+        self._freed_bytes = 0  # This much was deleted since the last compaction began.
+        self._written_bytes = 0  # This much was written since the last compaction began.
         self._last_pass_s = monotonic()
         self._retry_s = 0.0
         self._tables_bytes = 0
         self._metadata_bytes = 0
         self._snapshots: list[_Snapshot] = []
-        self._pinned = False  # a snapshot may have kept tables that LevelDB would have deleted
+        self._pinned = False  # A snapshot may have kept tables that LevelDB would have deleted.
         try:
             with ExitStack() as opened:
                 self._folder = Folder(data_path)
@@ -56,7 +57,7 @@ class LevelStore:
                 opened.callback(self._space.close)
                 self._open()
                 opened.callback(self._close_db)
-                self._space.full()  # lays the ballast
+                self._space.full()  # Asking this allocates the reserve.
                 self._opened = opened.pop_all()
         except _FAULTS as fault:
             raise StoreUnusable(f"cannot open the store in {data_path}: {_cause(fault)}") from fault
@@ -70,14 +71,15 @@ class LevelStore:
 
     def scan(self, start: bytes, stop: bytes, limit: int, but: Container[bytes] = ()) -> list[Pair]:
         pairs: list[Pair] = []
-        cursor = self._db.raw_iterator(verify_checksums=True)  # the plain one ends silently at damage
+        # The plain iterator would end silently at damage.
+        cursor = self._db.raw_iterator(verify_checksums=True)
         try:
             cursor.seek(start)
             while limit and cursor.valid() and (key := cursor.key()) < stop:
                 if key not in but:
                     pairs.append((key, cursor.value()))
                     limit -= 1
-                if limit:  # a needless step could walk many tombstones
+                if limit:  # A needless step could walk many tombstones.
                     cursor.next()
         except _FAULTS as fault:
             raise self._error(fault) from fault
@@ -105,15 +107,16 @@ class LevelStore:
             except plyvel.IOError as fault:
                 if not _out_of_space(fault):
                     raise
-                self.reopen()  # with the ballast's room. A batch that did land does no harm a second time
+                # Reopening frees space from the reserve. If the batch did land, a second write is harmless.
+                self.reopen()
                 self._write(batch)
         except _FAULTS as fault:
-            self._close_db()  # after a failed append, LevelDB would go on confirming writes and lose them
+            self._close_db()  # After a failed append, LevelDB would go on confirming writes and lose them.
             raise self._error(fault) from fault
 
     def shortage(self, wanted_bytes: int) -> str | None:
         try:
-            self._is_compacting()  # one that has just ended has made room
+            self._is_compacting()  # A compaction that has just ended has made room, which this call measures.
             return self._space.shortage(wanted_bytes)
         except _FAULTS as fault:
             raise self._error(fault) from fault
@@ -134,14 +137,14 @@ class LevelStore:
         try:
             if self._is_compacting() or monotonic() < self._retry_s:
                 return True
-            if self._snapshots:  # they pin the tables, so a pass would only add to them
+            if self._snapshots:  # Snapshots pin the tables, so a compaction would only add to them.
                 self._pinned = True
                 return True
             if self._pinned and (idle or self._space.full()):
                 self.reopen()
             self._measure()
             pending = self._compact_if_worthwhile(idle)
-            self._space.full()  # lays the ballast again
+            self._space.full()  # Asking this restores the reserve.
             return pending or self._pinned
         except _FAULTS as fault:
             raise self._error(fault) from fault
@@ -169,7 +172,8 @@ class LevelStore:
                     put(key, value)
             self._freed_bytes += freed_bytes
             size = pending.approximate_size()
-            self._space.free_for_write(size + self._folder.log_bytes + MIB // 4)  # the log may become a table
+            # LevelDB may turn its log into a table during this write, which needs room too.
+            self._space.free_for_write(size + self._folder.log_bytes + MIB // 4)
         self._written_bytes += size
         self._space.store_bytes += size
         if self._folder.note_written():
@@ -196,20 +200,27 @@ class LevelStore:
         self._db.close()
 
     def _measure(self) -> None:
-        """Leaves out the tables that a compaction is still writing, so that the limit does not flap."""
+        """Measure the store.
+
+        Tables that a compaction is still writing are left out, so that the limit does not flap.
+        """
         logs_bytes, self._metadata_bytes = self._folder.measure()
         self._tables_bytes = self._db.approximate_size(FIRST_KEY, LAST_KEY)
         self._space.store_bytes = self._tables_bytes + logs_bytes + self._metadata_bytes
 
     def _is_compacting(self) -> bool:
         if self._compaction and not self._compaction.is_alive():
-            self.write({})  # only a write shows whether the pass failed; the reopening then counts it undone
+            # Only a write shows whether the compaction failed. If so, `_close_db` counts its garbage again.
+            self.write({})
             self._compaction = None
             self._measure()
         return self._compaction is not None
 
     def _compact_if_worthwhile(self, idle: bool) -> bool:
-        """A pass must free a fixed share of the store, so the rewriting stays in proportion to the gain."""
+        """Compact if that frees a fixed share of the store, and return whether one runs or is due.
+
+        The share keeps the rewriting in proportion to the gain.
+        """
         space = self._space
         size, full = space.store_bytes, space.full()
         least_bytes = min(MIB // 4, (space.max_bytes or 4 * MIB) // 16)
@@ -217,7 +228,8 @@ class LevelStore:
         if self._metadata_bytes > spare_bytes and (idle or full or self._metadata_bytes > MIB):
             self.reopen()
         garbage_bytes = self._freed_bytes
-        if size <= _SMALL_STORE_BYTES:  # here overwritten keys matter too, which nobody reports
+        if size <= _SMALL_STORE_BYTES:
+            # In a small store overwritten keys matter too, and nobody reports those.
             garbage_bytes = max(garbage_bytes, self._written_bytes // 2)
         if garbage_bytes < max(least_bytes, size // (16 if full else 4)):
             return False
@@ -225,7 +237,8 @@ class LevelStore:
         if not (idle or full or crowded or monotonic() > self._last_pass_s + _BUSY_PAUSE_S):
             return True
         if not self._tables_bytes:
-            # A first table would sink, garbage and all, to where no pass rewrites it. Opening puts it on top.
+            # A first table would go straight to a deep level, garbage and all, where no compaction rewrites
+            # it. Reopening puts it on the top level.
             self.reopen()
         space.free_for_compaction()
         self._last_pass_s = monotonic()
@@ -241,7 +254,10 @@ class LevelStore:
 
 
 class _Snapshot:
-    """An iterator is a consistent view too. Under a real snapshot, garbage would sink and stay for good."""
+    """Reads through an iterator, which is a consistent view too.
+
+    Under one of LevelDB's own snapshots, garbage would move to the deepest level and stay there.
+    """
 
     def __init__(self, db: plyvel.DB, snapshots: list["_Snapshot"]) -> None:
         self._cursor = db.raw_iterator(verify_checksums=True, fill_cache=False)

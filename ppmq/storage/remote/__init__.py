@@ -1,1 +1,1 @@
-"""Stores in a database server: PostgreSQL, MySQL or Redis."""
+"""Implements stores in a database server: PostgreSQL, MySQL or Redis."""

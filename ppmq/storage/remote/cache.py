@@ -1,15 +1,19 @@
-"""What a remote store read or wrote last. Only we write to it, so nothing here can be stale."""
+"""Caches what a remote store last read or wrote.
+
+Only we write to that store, so nothing here can be stale.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 _CACHE_BYTES = 8 << 20
-_ENTRY_BYTES = 180  # what Python spends on each
+_ENTRY_BYTES = 180  # Python spends about this much memory on each entry.
 
 
 class Cache:
     def __init__(self) -> None:
-        self.values: OrderedDict[bytes, bytes | None] = OrderedDict()  # None: there is no such key
+        # None records that the store has no such key.
+        self.values: OrderedDict[bytes, bytes | None] = OrderedDict()
         self._size_bytes = 0
 
     def update(self, pairs: Iterable[tuple[bytes, bytes | None]]) -> None:

@@ -1,4 +1,4 @@
-"""How many commits a remote store has confirmed to us. It is kept outside that store, to catch a rollback."""
+"""Counts the commits that a remote store has confirmed, outside that store, so that a rollback shows."""
 
 import os
 from hashlib import sha256
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class CommitCountFile:
-    """The file needs no sync: one that is out of date only asks less of the store."""
+    """Keeps the count in DataPath. It needs no sync, since an old count only makes the check less strict."""
 
     def __init__(self, data_path: Path | None, store_name: str) -> None:
         self.commits = 0

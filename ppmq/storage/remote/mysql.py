@@ -1,4 +1,4 @@
-"""MySQL and MariaDB. A value is stored in pieces, as none may pass max_allowed_packet."""
+"""Talks to MySQL and MariaDB. A value is stored in pieces, since none may pass max_allowed_packet."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from ppmq.storage.remote.database import Fence
 from ppmq.storage.remote.long_keys import row_id, whole
 
 _PIECE_BYTES = 256 << 10
-_PACKET_BYTES = 1 << 20  # a statement or packet ends once it has passed this, so 4 MiB always hold it
+_PACKET_BYTES = 1 << 20  # A statement or packet ends once it has passed this size, so 4 MiB always hold it.
 _IDS_A_STATEMENT = 200
 
 # A daemon that is silent for wait_timeout loses its locks. A live one calls every second.
@@ -133,7 +133,10 @@ class Database:
                 self._connection.close()
 
     def _statements(self, fence: Fence, commits: int, batch: Mapping[bytes, bytes | None]) -> Iterator[str]:
-        """A moved fence is an error, which stops the rest. So a small commit takes one round trip."""
+        """Yield the statements of a commit.
+
+        A moved fence is a SQL error, which stops the rest. So a small commit takes one round trip.
+        """
         written = {key: value for key, value in batch.items() if value is not None}
         ours = f"holder = {_literal(fence.holder.encode())} AND commits = {fence.commits}"
         yield "BEGIN"
@@ -141,7 +144,7 @@ class Database:
         yield f"SET @growth = {sum(map(len, written)) + sum(map(len, written.values()))}"
         for chosen in self._choices(list(map(row_id, batch))):
             yield f"SELECT @growth - coalesce(sum(size), 0) INTO @growth FROM {chosen}"
-            yield f"DELETE {self._pairs} FROM {chosen}"  # only this form takes an index hint
+            yield f"DELETE {self._pairs} FROM {chosen}"  # Only this form takes an index hint.
         for rows in _joined((row for pair in written.items() for row in _rows_of(*pair)), ","):
             yield f"INSERT INTO {self._pairs} VALUES {rows}"
         yield (

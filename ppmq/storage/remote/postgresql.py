@@ -1,4 +1,7 @@
-"""PostgreSQL. A commit is one statement, so it takes one round trip, and a frozen daemon holds no row."""
+"""Talks to PostgreSQL.
+
+A commit is one statement, so it takes one round trip, and a frozen daemon locks no row.
+"""
 
 import math
 from collections.abc import Generator, Mapping, Sequence
@@ -17,7 +20,7 @@ from ppmq.storage.remote import long_keys
 from ppmq.storage.remote.database import Fence
 from ppmq.storage.remote.long_keys import row_id, whole
 
-# A plan is made once, perhaps while the table is tiny, and must still serve when it is huge.
+# A query plan is made once, perhaps while the table is tiny, and must still serve when it is huge.
 _SESSION = """
 SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
 SET plan_cache_mode = force_generic_plan;
@@ -57,7 +60,7 @@ _BYTEA = psycopg.postgres.types["bytea"].oid
 
 
 class _Connection(psycopg.Connection[Any]):
-    """It gives a call up without cancelling it: a cancelled commit can report success, unreplicated."""
+    """Abandons a slow call without cancelling it: a cancelled commit can report success unreplicated."""
 
     timeout_s = 0.0
 
@@ -66,7 +69,7 @@ class _Connection(psycopg.Connection[Any]):
 
 
 def _bounded(steps: Generator[Any, Any, Any], timeout_s: float) -> Generator[Any, Any, Any]:
-    """psycopg resumes a waiting call ten times a second, whether or not there is news."""
+    """Put a time limit on a call. This works because psycopg resumes a waiting call ten times a second."""
     deadline_s = monotonic() + timeout_s
     try:
         wanted = next(steps)
@@ -78,7 +81,7 @@ def _bounded(steps: Generator[Any, Any, Any], timeout_s: float) -> Generator[Any
 
 
 class _Array(list[bytes | None]):
-    """A bytea[]. psycopg would search a plain list for its type, and could not tell that of an empty one."""
+    """Marks a list as a bytea[]. psycopg would search a plain list for its type, and fail if empty."""
 
 
 class _ArrayDumper(Dumper):
@@ -86,7 +89,7 @@ class _ArrayDumper(Dumper):
     oid = psycopg.postgres.types["bytea"].array_oid
 
     def dump(self, obj: _Array) -> bytes:
-        """As array_recv reads it: dimensions, flags, the items' type, length, first index, and the items."""
+        """Encode for PostgreSQL's array_recv: dimensions, flags, item type, length, first index, items."""
         parts = [_ARRAY_HEAD(1, None in obj, _BYTEA, len(obj), 1)]
         for item in obj:
             parts += (_LENGTH(-1),) if item is None else (_LENGTH(len(item)), item)
@@ -156,7 +159,8 @@ class Database:
         }
         self._warnings.clear()
         rows = self._rows(_COMMIT, parameters)
-        if self._warnings:  # such as that someone cancelled its wait for a synchronous replica
+        if self._warnings:
+            # A warning may say that someone cancelled the commit's wait for a synchronous replica.
             raise psycopg.OperationalError(self._warnings[0])
         return rows[0][0] if rows else None
 

@@ -1,4 +1,7 @@
-"""Redis: a hash of the pairs, a sorted set of their keys, and a script for each atomic step."""
+"""Talks to Redis, which holds a hash of the pairs and a sorted set of their keys.
+
+Each atomic step is a script.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -59,14 +62,17 @@ class Database:
     def __init__(self, url: StoreUrl) -> None:
         self.url = url
         self._keys = [f"{url.prefix}:{name}" for name in ("fence", "values", "keys")]
-        # Bare connections, as the driver's client would reconnect and retry unasked.
+        # We use bare connections, since the driver's client would reconnect and retry unasked.
         self._connection, self._locker = _connection(url), _connection(url)
 
     def connect(self) -> None:
         self._connection.connect()
 
     def lock(self) -> bool:
-        """A subscription ends with its connection, as a key would not."""
+        """Take the lock by subscribing to a channel.
+
+        Unlike a key, a subscription ends with its connection.
+        """
         channel = f"{self.url.prefix}:{int(self.url.database or 0)}:in-use"
         self._locker.send_command("SUBSCRIBE", channel)
         self._locker.read_response()

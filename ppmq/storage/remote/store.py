@@ -1,4 +1,4 @@
-"""A store in another program's database: fenced, cached, and watched for writes that go missing."""
+"""Implements a store in a database server. It is fenced, cached, and checked for writes that go missing."""
 
 import logging
 import secrets
@@ -30,8 +30,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _KEYS_A_CALL = 1000
-_PREFETCHED_KEYS = 20_000  # more would push the first out of the cache
-_LOCK_TRIES, _LOCK_PAUSE_S = 20, 0.05  # a server takes a moment to notice that a daemon was killed
+_PREFETCHED_KEYS = 20_000  # More keys than this would push the first ones out of the cache.
+_LOCK_TRIES, _LOCK_PAUSE_S = 20, 0.05  # A server takes a moment to notice that a daemon was killed.
 
 log = logging.getLogger("ppmq")
 
@@ -89,13 +89,14 @@ class _Remote:
         )
 
     def _call(self, call: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if self._failure:  # a driver might reconnect, to a store that is no longer the one we know
+        if self._failure:  # A driver might reconnect, to a store that is no longer the one we know.
             raise StoreFailed(self._failure)
         try:
             return call(*args, **kwargs)
         except self._database.faults as fault:
             cause = self._database.url.scrub(str(fault)) or type(fault).__name__
-        raise self._fail(cause)  # out here, so that no traceback carries the driver's own words
+        # This is outside the `except`, so that no traceback carries the driver's own words.
+        raise self._fail(cause)
 
     def _fail(self, cause: str) -> StoreFailed:
         self._failure = f"{self._name} failed: {cause}"
@@ -106,7 +107,10 @@ class _Remote:
 class RemoteReader(_Remote):
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """Reads count only if this ends without an error. Nothing is written, not even the fence."""
+        """Lock the store for reading, and raise at the end if a daemon wrote to it meanwhile.
+
+        Nothing is written, not even the fence.
+        """
         self._call(self._database.connect)
         self._lock()
         if (fence := self._call(self._database.fence)) is None:
@@ -148,7 +152,10 @@ class RemoteStore(_Remote):
             raise
 
     def confirmed(self) -> int:
-        """The count of commits below which the next to open it will know that it lost some."""
+        """Return the count of confirmed commits.
+
+        A daemon that later finds fewer knows that the store lost some.
+        """
         return self._confirmed.commits
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
@@ -172,7 +179,10 @@ class RemoteStore(_Remote):
         self._quota.max_bytes = max_bytes
 
     def reclaim(self, freed_bytes: int, idle: bool) -> bool:
-        """The server does that itself. We only look after it, so that an idle daemon too notices trouble."""
+        """Only check the server, which reclaims space itself.
+
+        In this way an idle daemon too notices a failure.
+        """
         if self._call(self._database.fence) != self._fence:
             raise self._fail("its fence has moved")
         self._locked = self._locked or self._call(self._database.lock)
@@ -187,7 +197,8 @@ class RemoteStore(_Remote):
         self._locked = self._call(self._database.lock)
         self._call(self._database.prepare)
         fence = self._read_fence()
-        # An earlier daemon's name comes back with a rollback. Any other's means that we were replaced.
+        # A rollback brings back an earlier daemon's token. Any other daemon's token means that we were
+        # replaced.
         strange = fence.holder and not fence.holder.endswith(self._token)
         if strange and (fence.term >= self._fence.term or not self._locked):
             self._failure = f"another ppmq daemon has taken over {self._name}"
@@ -221,7 +232,7 @@ class RemoteStore(_Remote):
             log.error(
                 "%s has lost %d commits that it had confirmed; every topic gets a new epoch", self._name, lost
             )
-            # The mark and the count go together, so that a crash cannot make us forget.
+            # LOST_WRITES and the new count share one commit, so that a crash cannot make us forget the loss.
             self._commit({LOST_WRITES: b""} if fence.size_bytes else {}, self._confirmed.commits + 1)
         self._quota.free_bytes = self._call(self._database.free_bytes)
 
@@ -236,5 +247,5 @@ class RemoteStore(_Remote):
         self._cache.update(batch.items())
         try:
             self._confirmed.note(commits)
-        except OSError as fault:  # the commit is safe all the same
+        except OSError as fault:  # The commit is safe all the same.
             log.warning("cannot note a commit in DataPath: %s", fault)

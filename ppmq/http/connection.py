@@ -1,4 +1,7 @@
-"""A connection for as long as it speaks HTTP: one request, which may upgrade it to another protocol."""
+"""Carries a connection while it speaks HTTP.
+
+That is one request, which may upgrade it to another protocol.
+"""
 
 from collections.abc import Callable
 from typing import cast
@@ -8,7 +11,7 @@ from aiohttp import web
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
-_REQUEST_BYTES = 32 * KIB  # no page takes a body
+_REQUEST_BYTES = 32 * KIB  # This is enough, since no path takes a body.
 _READ = memoryview(bytearray(4 * KIB))
 
 
@@ -19,7 +22,7 @@ class HttpConnection(Layer):
         self._handed_over = False
 
     def hand_over(self, successor: Receiver) -> None:
-        """To aiohttp, the connection is lost."""
+        """Give the connection to another protocol, and tell aiohttp that it is lost."""
         below, self._handed_over = cast(Layer, self.below), True
         self.above.connection_lost(None)
         below.above = successor
@@ -54,16 +57,16 @@ class HttpConnection(Layer):
         return self._handed_over or self.below.is_closing()
 
     def pause_reading(self) -> None:
-        """There is no need, as _REQUEST_BYTES bounds what is read."""
+        """Do nothing, since _REQUEST_BYTES bounds what is read."""
 
     def resume_reading(self) -> None:
-        """It is never paused."""
+        """Do nothing, since reading is never paused."""
 
 
 async def upgrade(
     request: web.Request, response: web.WebSocketResponse, successor: Callable[[], Receiver]
 ) -> web.WebSocketResponse:
-    """Do the WebSocket handshake, and give the connection, with its waiting seat, to another protocol."""
+    """Do the WebSocket handshake, and give the connection, with its slot, to another protocol."""
     await response.prepare(request)
     if isinstance(request.transport, HttpConnection) and not request.transport.is_closing():
         request.transport.hand_over(successor())
