@@ -159,13 +159,13 @@ def test_the_secret_does_not_cross_and_a_recorded_link_cannot_be_used_again():
     signed = signer.sign(preamble)
     assert SECRET.encode() not in signed
     assert signer.verify(signed, handshake.Preamble) == preamble
-    for opener, message, kind in (
+    for verifier, message, kind in (
         (handshake.LinkAuthenticator(SECRET.encode(), bytes(31) + b"\1"), signed, handshake.Preamble),
         (signer, signed.replace(b"root", b"toor"), handshake.Preamble),
         (signer, signed, handshake.Answer),
     ):
         with pytest.raises(handshake.LinkFailed, match=r"another Cluster\.Secret"):
-            opener.open(message, kind)
+            verifier.verify(message, kind)
 
 
 def test_of_two_nodes_with_one_name_the_second_waits_and_logs_in_to_etcd_over_tls(cluster, tmp_path):
