@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.simulation.story import simulate
+from tests.simulation.workload import simulate
 
 
 def run(seed):

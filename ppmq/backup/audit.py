@@ -8,18 +8,18 @@ from typing import TypeVar
 
 from msgspec import DecodeError, msgpack
 
-from ppmq.engine import keys
-from ppmq.engine.timers import TimerState
+from ppmq.engine.core import keys
+from ppmq.engine.core.durable_timers import TimerState
 from ppmq.protocol.errors import quoted
+from ppmq.storage.chunks import chunks
 from ppmq.storage.interface import Pair, Reader
-from ppmq.storage.paging import pages
 from ppmq.storage.scratch import Scratch
 
 _T = TypeVar("_T")
 
 MOST_FINDINGS = 100
 _FINDINGS_A_PLACE = 5
-_OWNERS = b"\0owner"  # in the scratch file: + id
+_OWNERS = b"\0owner"  # In the scratch file, this and an id mark the id as owned.
 
 
 class Unreadable(Exception):
@@ -29,10 +29,10 @@ class Unreadable(Exception):
 class Audit:
     def __init__(self, reader: Reader, scratch: Scratch, advance: Callable[[int], None]) -> None:
         self.reader = reader
-        # The pairs that the store should have, and notes under keys that start with \0.
+        # This has the pairs that the store should have, and the checks' own under keys that start with \0.
         self.scratch = scratch
         self.findings: list[str] = []
-        self.fault_count = 0  # with those that are not listed
+        self.fault_count = 0  # This also counts the faults that are not listed.
         self.last_id = 0
         self._advance = advance
         self._place, self._faults_here = "the store", 0
@@ -75,8 +75,8 @@ class Audit:
         return default
 
     def items(self, prefix: bytes) -> Iterator[Pair]:
-        """A whole range, with the prefix cut from its keys."""
-        for page in pages(self.reader, prefix, keys.end(prefix)):
+        """Yield every pair with this prefix, which is cut from the keys."""
+        for page in chunks(self.reader, prefix, keys.end(prefix)):
             self._advance(sum(len(key) + len(value) for key, value in page))
             yield from ((key[len(prefix) :], value) for key, value in page)
 
@@ -99,8 +99,8 @@ class Audit:
 
     def timers(self, prefix: bytes, state: TimerState, name: Callable[[bytes], str]) -> None:
         self.count("timers", state.count, self.compare(prefix, "the timer of", lambda key: name(key[8:])))
-        passed = state.count and self.reader.page(prefix, prefix + state.first)
-        self.check(not passed, "a timer lies before the first that it knows of, and would never ring")
+        passed = state.count and self.reader.chunk(prefix, prefix + state.first)
+        self.check(not passed, "a timer lies before the first that it knows of, and would never fire")
 
 
 def decoded(stored: bytes, kind: type[_T], what: str) -> _T:

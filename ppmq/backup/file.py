@@ -24,7 +24,7 @@ VERSION = 1
 _CACHED_BLOCKS = 8
 _decode_pairs = msgpack.Decoder(list[Pair]).decode
 
-Advance = Callable[[int], None]  # is told of so many more bytes
+Advance = Callable[[int], None]  # It is told how many more bytes are done.
 
 
 class BackupError(Error):
@@ -37,7 +37,7 @@ class Header(Struct):
 
 
 def write(path: Path, pages: Iterable[bytes]) -> int:
-    """The file appears only once it is whole and on disk. Returns its size."""
+    """Write a backup and return its size. The file appears only once it is whole and on disk."""
     try:
         with _replacing(path) as file:
             digest = sha256()
@@ -74,7 +74,7 @@ class Backup:
         number = bisect_right(self._first_keys, key) - 1
         return self._block(number).get(key) if number >= 0 else None
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         for number in range(max(0, bisect_right(self._first_keys, start) - 1), len(self._first_keys)):
             if self._first_keys[number] >= stop:
                 break
@@ -155,7 +155,7 @@ def _parts(pages: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _check_replaceable(path: Path) -> None:
-    """A slip of the hand must not cost the config file, or one of the store's."""
+    """A mistyped path must not overwrite the config file, or a file of the store."""
     if not path.is_file():
         raise BackupError(f"{path} is not a regular file")
     with path.open("rb") as file:
@@ -168,7 +168,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(path))
     if path.exists():
         _check_replaceable(path)
-    fd, draft = mkstemp(dir=path.parent, prefix=".ppmq-backup-")  # with mode 0600
+    fd, draft = mkstemp(dir=path.parent, prefix=".ppmq-backup-")  # The file gets mode 0600.
     try:
         with open(fd, "wb") as file:
             yield file

@@ -9,18 +9,18 @@ from msgspec import DecodeError, Struct, json, msgpack
 
 from ppmq.backup.audit import Audit, Unreadable, decoded, named
 from ppmq.backup.queue_checks import Hold, holds_key
-from ppmq.engine import keys
-from ppmq.engine.bitmaps import PAGE, PAGE_BITS, lowest, members
-from ppmq.engine.cursors import Cursor
-from ppmq.engine.log import LogState
-from ppmq.engine.page import Page
-from ppmq.engine.record import Record
-from ppmq.engine.retained import Entry, RetainedState
-from ppmq.engine.timers import TimerState
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members
+from ppmq.engine.core.durable_timers import TimerState
+from ppmq.engine.log.cursors import Cursor
+from ppmq.engine.log.log import LogState
+from ppmq.engine.log.page_index import PageIndex
+from ppmq.engine.log.record import Record
+from ppmq.engine.topics.retained import RetainedEntry, RetainedState
 from ppmq.protocol.errors import quoted
 
 _RECORD, _PAGE, _HOLD = range(3)
-_Row = tuple[int, int, bytes, bytes]  # a page's number, one of those kinds, and a pair
+_Row = tuple[int, int, bytes, bytes]  # A row has a page's number, one of those kinds, and a pair.
 
 
 class _Stored(Struct, rename="pascal"):
@@ -34,8 +34,8 @@ _decode_lines = json.Decoder(_Stored).decode_lines
 def _has_its_messages(record: Record) -> bool:
     offsets = record.present()
     messages = _decode_lines(b"\n".join(map(record.line, offsets)).decode())
-    if isinstance(record.naming, list):
-        offsets = list(compress(record.offsets, record.naming))
+    if isinstance(record.keys, list):
+        offsets = list(compress(record.offsets, record.keys))
     return [(message.offset, message.key) for message in messages] == [(o, record.key(o)) for o in offsets]
 
 
@@ -66,26 +66,28 @@ class LogCheck:
             self._check_page(number, rows)
         audit.count("bytes of messages", state.size_bytes, self._size_bytes)
         audit.count(
-            f"messages from offset {state.whole_from} on", state.top + 1 - state.whole_from, self._whole
+            f"messages from offset {state.contiguous_from} on",
+            state.last_offset + 1 - state.contiguous_from,
+            self._whole,
         )
 
     def _check_floors(self) -> int:
         audit, state = self._audit, self.state
         cursors = audit.load(self._prefix + keys.CURSORS, dict[str, Cursor], "its list of cursors", {})
         floors = {f"cursor {quoted(name)}": cursor.offset + 1 for name, cursor in cursors.items()}
-        floors["its history"] = state.history_from or state.top + 1
+        floors["its history"] = state.history_from or state.last_offset + 1
         for holder, floor in floors.items():
             audit.check(
-                state.whole_from <= floor <= state.top + 1,
+                state.contiguous_from <= floor <= state.last_offset + 1,
                 f"{holder} holds from offset {floor}, "
-                f"but the log is whole from {state.whole_from} to {state.top}",
+                f"but the log is whole from {state.contiguous_from} to {state.last_offset}",
             )
         return min(floors.values())
 
     def _check_page(self, number: int, rows: Iterator[_Row]) -> None:
         audit, base = self._audit, number << PAGE_BITS
-        found, stored, present = Page(None), Page(None), 0
-        indexed: dict[int, str] = {}  # by offset, the keys that queues have in their dedupe index
+        found, stored, present = PageIndex(None), PageIndex(None), 0
+        indexed: dict[int, str] = {}  # By offset, these are the keys that queues have in their dedupe index.
         for _, kind, key, value in rows:
             if kind == _RECORD:
                 first = keys.number(key)
@@ -94,7 +96,7 @@ class LogCheck:
                 present |= self._check_record(first, value, indexed) << (first - base)
             elif kind == _PAGE:
                 decoded(value, tuple[bytes, ...], f"the page from offset {base}")
-                stored = Page(value) if msgpack.decode(value) else stored
+                stored = PageIndex(value) if msgpack.decode(value) else stored
             else:
                 hold = msgpack.decode(value, type=Hold)
                 found.hold(mask := int.from_bytes(hold.mask))
@@ -102,7 +104,7 @@ class LogCheck:
                     audit.scratch.add(
                         (
                             keys.owned(hold.queue_id) + keys.DEDUPE + indexed[offset].encode(),
-                            keys.u64(hold.place or offset) + keys.u16(hold.priority),
+                            keys.u64(hold.position or offset) + keys.u16(hold.priority),
                         )
                         for offset in members(mask, base)
                         if offset in indexed
@@ -123,16 +125,16 @@ class LogCheck:
             not present or number >= self.state.first_page, f"the page from offset {base} is before its first"
         )
         self.messages += present.bit_count()
-        self._whole += (present >> max(0, self.state.whole_from - base)).bit_count()
+        self._whole += (present >> max(0, self.state.contiguous_from - base)).bit_count()
 
     def _check_record(self, first: int, stored: bytes, indexed: dict[int, str]) -> int:
-        """Returns the mask of its messages that are not gone."""
+        """Check a record, and return the mask of its messages that are not gone."""
         audit, what = self._audit, f"record {first}"
         try:
             record = decoded(stored, Record, what)
             if not 0 < record.count <= PAGE:
                 raise Unreadable(what)
-            listed = len(record.naming) if isinstance(record.naming, list) else record.count
+            listed = len(record.keys) if isinstance(record.keys, list) else record.count
             agrees = record.stored.count(b"\n") == listed == record.count and self._agrees(record)
         except (Unreadable, DecodeError, UnicodeDecodeError):
             audit.check(False, f"{what} cannot be decoded")
@@ -140,26 +142,27 @@ class LogCheck:
         self._size_bytes += len(record.stored)
         last = first + record.count - 1
         audit.check(
-            last <= self.state.top and last // PAGE == first // PAGE, f"{what} runs past its page or log"
+            last <= self.state.last_offset and last // PAGE == first // PAGE,
+            f"{what} runs past its page or log",
         )
         audit.check(agrees and record.first == first, f"{what} does not have the messages that it lists")
         if record.deduped and agrees and record.first == first:
             indexed.update((offset, record.key(offset)) for offset in record.present())
         return sum(1 << (offset - record.first) for offset in record.present())
 
-    def _unheld(self, number: int, page: Page) -> int:
-        """The starts of records that should have been deleted."""
-        first, last = self.state.unswept or (0, -1)
+    def _unheld(self, number: int, page: PageIndex) -> int:
+        """Return the starts of records that should have been deleted."""
+        first, last = self.state.gc_pages or (0, -1)
         if first <= number <= last:
             return 0
         held, floor = page.held(), self._floor - (number << PAGE_BITS)
-        if self._floor <= self.state.top and floor < PAGE:
+        if self._floor <= self.state.last_offset and floor < PAGE:
             held |= -1 << max(0, floor)
         return sum(1 << start for start in members(page.starts, 0) if not held & page.extent(start))
 
 
 def check_retained(audit: Audit, topic_id: int, name: bytes, epoch: str) -> Counter[str]:
-    """Returns how many each user has published by MQTT."""
+    """Check a topic's retained messages, and return how many each user has published by MQTT."""
     prefix, count, long_ones, owners = keys.owned(topic_id), 0, 0, Counter[str]()
     state = audit.load(
         prefix + keys.RETAINED_STATE,
@@ -169,7 +172,7 @@ def check_retained(audit: Audit, topic_id: int, name: bytes, epoch: str) -> Coun
     )
     for route_key, stored in audit.items(prefix + keys.RETAINED):
         what = f"the retained message of {named(route_key)}"
-        entry = decoded(stored, Entry, what)
+        entry = decoded(stored, RetainedEntry, what)
         line = entry.line or audit.reader.get(prefix + keys.RETAINED_LINES + route_key) or b""
         audit.check(len(line) == entry.size_bytes, f"{what} has {len(line)} of its {entry.size_bytes} bytes")
         count, long_ones = count + 1, long_ones + (entry.line is None)

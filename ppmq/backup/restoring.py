@@ -3,10 +3,10 @@
 from msgspec import msgpack
 
 from ppmq.backup.file import Advance, Backup, BackupError
-from ppmq.engine import keys
-from ppmq.engine.replacing import RESTORING, renew_epochs
+from ppmq.engine.core import keys
+from ppmq.engine.topics.epochs import RESTORING, renew_epochs
+from ppmq.storage.chunks import END, chunks
 from ppmq.storage.interface import Store
-from ppmq.storage.paging import END, pages
 
 _BATCH_BYTES = 1 << 20
 
@@ -17,15 +17,15 @@ def restore(backup: Backup, store: Store, advance: Advance = lambda _: None) -> 
         raise BackupError("the backup is not of a whole store: it has no format version")
     if (number := msgpack.decode(version)) > keys.FORMAT_VERSION:
         raise BackupError(f"the backup is of a store with format {number}; run a newer ppmq")
-    if store.get(RESTORING) is not None:  # what an interrupted restore left
-        for page in pages(store):
+    if store.get(RESTORING) is not None:  # An interrupted restore has left this.
+        for page in chunks(store):
             store.write({key: None for key, _ in page if key != RESTORING})
-    elif store.page(b"", END):
+    elif store.chunk(b"", END):
         raise BackupError("the store is not empty. Move it away, or name another DataPath or Store")
-    elif cause := store.shortage(backup.size_bytes):
+    elif cause := store.no_space_reason(backup.size_bytes):
         raise BackupError(f"there is no room for {backup.size_bytes:,} bytes: {cause}")
     batch, size_bytes = {RESTORING: b""}, 0
-    for page in pages(backup):
+    for page in chunks(backup):
         batch.update(pair for pair in page if pair[0] != keys.FORMAT)
         size_bytes += sum(len(key) + len(value) for key, value in page)
         if size_bytes >= _BATCH_BYTES:

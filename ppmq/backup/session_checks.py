@@ -5,15 +5,15 @@ from msgspec import json
 from ppmq.backup.audit import Audit, decoded, named
 from ppmq.backup.log_checks import LogCheck
 from ppmq.backup.queue_checks import check_queue
-from ppmq.engine import keys
-from ppmq.engine.backlog import retry_lane
-from ppmq.engine.bitmaps import PAGE_BITS, members
-from ppmq.engine.record import Record
-from ppmq.engine.sessions.ledger import SessionsState
-from ppmq.engine.sessions.queue import Window
-from ppmq.engine.sessions.session import Copy, SessionEntry, Subscription
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE_BITS, members
+from ppmq.engine.log.record import Record
+from ppmq.engine.mqtt_sessions.queue import Window
+from ppmq.engine.mqtt_sessions.session import SessionEntry, SessionMessage, Subscription
+from ppmq.engine.mqtt_sessions.session_log import SessionsState
+from ppmq.engine.queue.queue_store import retry_lane
 
-_decode_copies = json.Decoder(Copy).decode_lines
+_decode_copies = json.Decoder(SessionMessage).decode_lines
 
 
 def check_sessions(audit: Audit) -> None:
@@ -51,5 +51,5 @@ def _check_window(audit: Audit, queue_id: int) -> None:
         for page, mask in audit.items(keys.owned(queue_id) + keys.LANES + keys.u16(retry_lane(0)))
         for offset in members(int.from_bytes(mask), keys.number(page) << PAGE_BITS)
     ]
-    numbered = sorted(flight >> 2 for flight in window.flights.values() if flight >> 2)
+    numbered = sorted(flight >> 2 for flight in window.in_flight.values() if flight >> 2)
     audit.check(sent == numbered, "its messages in flight are not those that have a packet id")

@@ -12,20 +12,20 @@ from ppmq.backup.file import Advance
 from ppmq.backup.log_checks import LogCheck, check_retained
 from ppmq.backup.queue_checks import check_index, check_queue
 from ppmq.backup.session_checks import check_sessions
-from ppmq.engine import keys
-from ppmq.engine.catalog import QueueEntry
-from ppmq.engine.record import decode_messages
-from ppmq.engine.repeats import Producer
-from ppmq.engine.replacing import refuse_half_restored
-from ppmq.engine.timers import TimerState
-from ppmq.engine.topics import TopicEntry, TopicsState
-from ppmq.engine.transactions import Part, Transaction
+from ppmq.engine.core import keys
+from ppmq.engine.core.durable_timers import TimerState
+from ppmq.engine.log.record import decode_messages
+from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.publish.transactions import Part, Transaction
+from ppmq.engine.topics.catalog import QueueEntry
+from ppmq.engine.topics.epochs import refuse_half_restored
+from ppmq.engine.topics.registry import TopicEntry, TopicsState
 from ppmq.protocol.errors import Error, quoted
+from ppmq.storage.chunks import END
 from ppmq.storage.interface import Reader, StoreUnusable
-from ppmq.storage.paging import END
 from ppmq.storage.scratch import Scratch
 
-_QUEUES = b"\0queue"  # in the scratch file: + topic + NUL + id: the subscriber
+_QUEUES = b"\0queue"  # In the scratch file, a topic, a NUL and an id follow this, and give the subscriber.
 
 
 class Report(Struct):
@@ -33,7 +33,7 @@ class Report(Struct):
     queues: int = 0
     messages: int = 0
     faults: int = 0
-    findings: list[str] = []  # the first few faults of each place
+    findings: list[str] = []  # These are the first few faults of each place.
 
 
 def verify(reader: Reader, advance: Advance = lambda _: None) -> Report:
@@ -52,8 +52,8 @@ class _Verification:
 
     def run(self) -> Report:
         audit = self._audit
-        if audit.reader.page(b"", END):
-            for check in (self._format, self._catalog, self._topics, self._transactions, self._memos):
+        if audit.reader.chunk(b"", END):
+            for check in (self._format, self._catalog, self._topics, self._transactions, self._ttl_values):
                 with audit.within("the store"):
                     check()
             with audit.within("the MQTT sessions"):
@@ -97,8 +97,8 @@ class _Verification:
         audit.timers(keys.TOPIC_TIMERS, state.timers, lambda name: f"topic {named(name)}")
         audit.compare(keys.RETAINING, "the listing of retained messages of topic", named)
         for user, count in self._retainers.items():
-            audit.expect(keys.RETAINERS + user.encode(), msgpack.encode(count))
-        audit.compare(keys.RETAINERS, "the count of retained messages of user", named)
+            audit.expect(keys.RETAINED_COUNTS + user.encode(), msgpack.encode(count))
+        audit.compare(keys.RETAINED_COUNTS, "the count of retained messages of user", named)
 
     def _topic(self, name: bytes, entry: TopicEntry) -> None:
         audit, listed = self._audit, _QUEUES + name + b"\0"
@@ -107,9 +107,9 @@ class _Verification:
             for key, subscriber in audit.scratch.items(listed, keys.end(listed))
         }
         audit.own(entry.id)
-        if entry.heir:
-            audit.own(entry.heir)
-            queues[entry.heir] = f"topic {named(name)}, the queue for its first subscriber"
+        if entry.holding_queue_id:
+            audit.own(entry.holding_queue_id)
+            queues[entry.holding_queue_id] = f"topic {named(name)}, the queue for its first subscriber"
         if entry.wake_ns:
             audit.expect(keys.TOPIC_TIMERS + keys.u64(entry.wake_ns) + name)
         self._report.queues += len(queues)
@@ -134,7 +134,7 @@ class _Verification:
         audit, prefix, waiting = self._audit, keys.owned(transaction.id), Counter[str]()
         audit.own(transaction.id)
         order = audit.load(prefix + keys.ORDER, list[int], "its order", []) or range(transaction.parts)
-        entered = set(order[: transaction.entered])
+        entered = set(order[: transaction.applied_parts])
         for number in (number for number in range(transaction.parts) if number not in entered):
             part = audit.load(prefix + keys.PARTS + keys.u64(number), Part, f"part {number}")
             try:
@@ -151,20 +151,20 @@ class _Verification:
                 f"messages for {quoted(topic)}", transaction.reserved.get(topic, (0, 0))[0], waiting[topic]
             )
 
-    def _memos(self) -> None:
+    def _ttl_values(self) -> None:
         audit = self._audit
         with audit.within("the receipts, idempotency keys, decisions and claims"):
-            for key, stored in audit.items(keys.MEMOS):
+            for key, stored in audit.items(keys.TTL_VALUES):
                 expires_ns, _ = decoded(stored, tuple[int, Any], named(key[9:]))
-                audit.expect(keys.MEMO_TIMERS + keys.u64(expires_ns) + keys.MEMOS + key)
-            state = audit.load(keys.MEMO_STATE, TimerState, "their count", TimerState())
-            audit.timers(keys.MEMO_TIMERS, state, lambda key: named(key[10:]))
+                audit.expect(keys.TTL_TIMERS + keys.u64(expires_ns) + keys.TTL_VALUES + key)
+            state = audit.load(keys.TTL_STATE, TimerState, "their count", TimerState())
+            audit.timers(keys.TTL_TIMERS, state, lambda key: named(key[10:]))
 
     def _owners(self) -> None:
         audit, start = self._audit, keys.owned(0)
         for key, _ in audit.items(keys.TRASH):
             audit.own(keys.number(key))
-        while page := audit.reader.page(start, keys.end(start[:1])):
+        while page := audit.reader.chunk(start, keys.end(start[:1])):
             for owner in dict.fromkeys(key[: len(keys.owned(0))] for key, _ in page):
                 owner_id = keys.number(owner[1:])
                 audit.check(audit.is_owned(owner_id), f"the keys of id {owner_id} belong to nothing")

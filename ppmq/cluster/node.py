@@ -174,7 +174,7 @@ class Node(Daemon):
             reloads.on_hangup(self.engine_loop)
             return
         try:
-            self.reread().adopt()
+            self.reread().apply()
         except ConfigError as error:
             log.error("the config was not reloaded: %s", error)
 
@@ -260,7 +260,7 @@ class Node(Daemon):
         self._close_store()
         self._route.point(None, local=False)
         for name in list(self._pushed):
-            self.dismiss(name)
+            self.hang_up(name)
         self._close_native_clients()
 
     def _close_native_clients(self) -> None:

@@ -8,10 +8,9 @@ from typing import Protocol
 
 from ppmq.config.settings import Settings
 from ppmq.daemon.logs import log
-from ppmq.engine.client import Client
+from ppmq.engine.core.client import Client
+from ppmq.engine.core.host import Host
 from ppmq.engine.engine import Engine
-from ppmq.engine.replacing import make_ready
-from ppmq.engine.runtime import Host
 from ppmq.storage.interface import Store, StoreFailed, StoreUnusable
 
 _RETRY_WAITING_S = 0.02
@@ -85,7 +84,7 @@ class EngineLoop:
         engine = self._load(store)
         self._store, self._reload_s = store, 0.0
         live_bytes = sum(topic.log.state.size_bytes for topic in engine.state.catalog.topics.loaded.values())
-        engine.runtime.changes.freed_bytes += max(0, store.usage().bytes - live_bytes)
+        engine.writes.freed_bytes += max(0, store.usage().bytes - live_bytes)
         self.wake()
 
     def detach_store(self, reason: str) -> None:
@@ -127,7 +126,6 @@ class EngineLoop:
         for timer in filter(None, (self._timer, self._retry, self._reclaim)):
             timer.cancel()
         if engine:
-            engine.urgent = True
             engine.commit()
 
     def _release_store(self) -> None:
@@ -136,9 +134,7 @@ class EngineLoop:
         self._store = self._reopening = None
 
     def _load(self, store: Store) -> Engine:
-        make_ready(store)
         engine = Engine(store, self.settings, time, self._host)
-        engine.commit()
         for source in self.sources:
             if client := source.client():
                 engine.connect(client)
@@ -150,6 +146,11 @@ class EngineLoop:
     def _turn(self) -> None:
         self._soon = False
         active, self._active = self._active, {}
+
+        def send_replies() -> None:
+            for source in active:
+                source.after_commit()
+
         try:
             if self.engine is None and self._store:
                 self._reload(self._store)
@@ -158,13 +159,9 @@ class EngineLoop:
                 source.work(engine)
             if engine:
                 self._join_group_commit(active, engine)
-                self._served = active if engine.urgent else {}
-                engine.advance()
-                engine.commit()
-            for source in active:
-                source.after_commit()
-            if engine:
-                engine.dispatch()
+                self._served = active if engine.run_turn(send_replies) else {}
+            else:
+                send_replies()
         except Exception as error:
             self._active |= active
             self._discard_engine(error)
@@ -239,11 +236,11 @@ class EngineLoop:
         self._reclaim = None
         if self.engine is None:
             return
-        changes = self.engine.runtime.changes
-        idle, self._commits_seen = changes.commits == self._commits_seen, changes.commits
-        freed_bytes, changes.freed_bytes = changes.freed_bytes, 0
+        writes = self.engine.writes
+        idle, self._commits_seen = writes.commits == self._commits_seen, writes.commits
+        freed_bytes, writes.freed_bytes = writes.freed_bytes, 0
         try:
-            if changes.store.reclaim(freed_bytes, idle) or not idle:
+            if writes.store.reclaim(freed_bytes, idle) or not idle:
                 self._reclaim_soon()
         except (StoreFailed, StoreUnusable) as error:
             self._discard_engine(error)

@@ -3,8 +3,8 @@
 import asyncio
 
 from ppmq.daemon.engine_loop import EngineLoop
-from ppmq.engine.client import Client
 from ppmq.engine.commands.request import LongReply, Reply
+from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.frames import Frame

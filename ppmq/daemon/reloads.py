@@ -12,15 +12,15 @@ from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.internal_request import InternalRequest
 from ppmq.daemon.logs import log
-from ppmq.engine.client import Client
 from ppmq.engine.commands.request import Reply
-from ppmq.engine.edit import Edit
+from ppmq.engine.core.client import Client
+from ppmq.engine.core.host import ConfigReload
 from ppmq.protocol.frames import Frame
 
 
 def reread(
     path: Path | None, running: Settings, authenticator: Authenticator, apply: Callable[[Settings], None]
-) -> Edit:
+) -> ConfigReload:
     """Load the config file, or raise ConfigError. Nothing changes until the engine applies the result."""
     if path is None:
         raise ConfigError("the daemon was started without a config file; restart it with one")
@@ -34,7 +34,7 @@ def reread(
     changes = differences(running, settings) + authenticator.renewals(config)
     restart = differences(settings, loaded.settings)
 
-    def adopt() -> list[Client]:
+    def apply_reload() -> list[Client]:
         authenticator.apply(config)
         apply(settings)
         log.info("reloaded %s: %s", path, "; ".join(changes) or "no change")
@@ -48,7 +48,7 @@ def reread(
             if (client := connection.review_rights())
         ]
 
-    return Edit(settings, changes, restart, loaded.warnings, adopt)
+    return ConfigReload(settings, changes, restart, loaded.warnings, apply_reload)
 
 
 def on_hangup(engine_loop: EngineLoop) -> None:

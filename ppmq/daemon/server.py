@@ -29,7 +29,7 @@ from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.layer import Receiver
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.push.subscriber import PushSubscriber
-from ppmq.engine.edit import Edit
+from ppmq.engine.core.host import ConfigReload
 from ppmq.protocol.errors import Error
 from ppmq.protocol.frames import Frame
 from ppmq.storage.interface import Store
@@ -172,25 +172,25 @@ class Daemon:
 
     # The engine calls these, as its host.
 
-    def demand(self, subscriber: SubscriberSettings) -> None:
+    def dial(self, subscriber: SubscriberSettings) -> None:
         pushed = self._pushed.get(subscriber.name)
         if pushed is None:
             pushed = PushSubscriber(subscriber.name, subscriber.socket or "", self.engine_loop, self.budget)
             self._pushed[subscriber.name] = pushed
-        pushed.demand()
+        pushed.dial()
 
     def redial(self, name: str) -> None:
         if name in self._pushed:
             self._pushed[name].redial()
 
-    def dismiss(self, name: str) -> None:
+    def hang_up(self, name: str) -> None:
         if name in self._pushed:
             self._pushed.pop(name).stop()
 
     def nodes(self) -> list[str]:
         return [socket.gethostname()]
 
-    def reread(self) -> Edit:
+    def reread(self) -> ConfigReload:
         return reloads.reread(
             self._config, self.engine_loop.settings, self.connections.authenticator, self._apply
         )

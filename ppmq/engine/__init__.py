@@ -1,1 +1,1 @@
-"""Topics, queues, timers and the log: commands and the time go in, writes and deliveries come out."""
+"""The engine. Its folders are layers, and docs/architecture.md has their map. `engine.py` is the way in."""

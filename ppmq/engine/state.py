@@ -1,45 +1,78 @@
-"""Everything that commands act on, loaded from the store. Start-up and recovery both begin here."""
+"""The engine's parts, loaded from the store and joined. Start-up and recovery both begin here."""
+
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
 from ppmq.config.settings import Settings
-from ppmq.engine import keys
-from ppmq.engine.catalog import Catalog
-from ppmq.engine.changes import Changes
-from ppmq.engine.clients import Clients
-from ppmq.engine.memos import Memos
-from ppmq.engine.repeats import Repeats
-from ppmq.engine.runtime import Runtime
-from ppmq.engine.transactions import Transactions
+from ppmq.engine.core import keys
+from ppmq.engine.core.context import Context
+from ppmq.engine.core.host import Host
+from ppmq.engine.core.snapshots import Snapshots
+from ppmq.engine.core.trash import Trash
+from ppmq.engine.core.ttl_store import TtlStore
+from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.log.record import RecordCache
+from ppmq.engine.publish.idempotency import Idempotency
+from ppmq.engine.publish.publisher import Publisher
+from ppmq.engine.publish.transactions import Transactions
+from ppmq.engine.queue.dedupe import CountingBloomFilter
+from ppmq.engine.queue.queue import QueueServices
+from ppmq.engine.queue.workers import Workers
+from ppmq.engine.topics.catalog import Catalog
+from ppmq.engine.topics.topic import TopicServices
+from ppmq.engine.watch.system_topics import SystemTopics
+from ppmq.engine.watch.watchers import Watchers
 from ppmq.storage.interface import StoreUnusable
+
+if TYPE_CHECKING:
+    from ppmq.engine.mqtt_sessions.registry import Sessions
 
 
 class State:
-    def __init__(self, runtime: Runtime, settings: Settings) -> None:
-        _check_format(runtime.changes)
-        self.runtime = runtime
-        self.settings = settings
-        self.clients = Clients(runtime)
-        self.memos = Memos(runtime)
-        self.repeats = Repeats(runtime.changes, self.memos)
-        runtime.resume_discarding()
-        self.catalog = Catalog(runtime, settings, self.clients.refresh)
+    """Only the engine and its commands see this. Each part is handed just the other parts that it needs."""
+
+    def __init__(self, context: Context, host: Host, settings: Settings) -> None:
+        _check_format(context.writes)
+        self.context, self.host, self.settings = context, host, settings
+        trash = Trash(context)
+        self.ttl_store = TtlStore(context)
+        self.snapshots = Snapshots(context)
+        self.workers = Workers()
+        self.system_topics = SystemTopics()
+        queue_services = QueueServices(context, CountingBloomFilter(), host.dial, self.system_topics.dropped)
+        services = TopicServices(context, RecordCache(), queue_services, observers=[])
+        self.catalog = Catalog(services, trash, self.workers, host.hang_up, settings)
+        topics = self.catalog.topics
+        self.watchers = Watchers(context, topics)
+        services.observers.append(self.watchers.live)
+        self.idempotency = Idempotency(context.writes, self.ttl_store)
+        self.publisher = Publisher(context.writes, topics, self.idempotency)
         self.transactions = Transactions(
-            runtime, settings.transactions, self.catalog, self.clients, self.memos, self.repeats
+            context, settings.transactions, topics, self.publisher, self.idempotency, self.ttl_store, trash
         )
+        self.sessions: Sessions | None = None
         if settings.mqtt or settings.http:
-            from ppmq.engine.sessions.registry import Sessions
+            from ppmq.engine.mqtt_sessions import registry
 
-            runtime.sessions = Sessions(self)
+            self.sessions = registry.Sessions(services, trash, self.catalog, self.publisher, settings)
+            services.observers.append(self.sessions.router)
+
+    def configure(self, settings: Settings) -> None:
+        """Take up an edited config file."""
+        self.settings, self.transactions.settings = settings, settings.transactions
+        self.catalog.configure(settings)
+        if self.sessions:
+            self.sessions.configure(settings)
 
 
-def _check_format(changes: Changes) -> None:
-    stored = changes.get(keys.FORMAT)
+def _check_format(writes: WriteBatch) -> None:
+    stored = writes.get(keys.FORMAT)
     if stored is None:
-        if changes.scan(b"", b"\xff", 1):
+        if writes.scan(b"", b"\xff", 1):
             raise StoreUnusable("the store is damaged: it has data, but no format version")
-        changes.writes[keys.FORMAT] = msgpack.encode(keys.FORMAT_VERSION)
-        changes.writes.update(dict.fromkeys(map(keys.end, keys.SCANNED), b""))
+        writes.put(keys.FORMAT, msgpack.encode(keys.FORMAT_VERSION))
+        writes.update((keys.end(prefix), b"") for prefix in keys.SCANNED)
     elif (version := msgpack.decode(stored)) > keys.FORMAT_VERSION:
         raise StoreUnusable(
             f"the store has format {version}, and this ppmq reads up to {keys.FORMAT_VERSION}; upgrade ppmq"

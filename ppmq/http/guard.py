@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 from ppmq.config.listeners import ANY_ORIGIN, HttpSettings, Origin, parse_origin
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.net.layer import Layer
-from ppmq.engine.access import Access
+from ppmq.engine.core.access import Access
 from ppmq.protocol.errors import Code, Refused, quoted
 
 # Nobody can register a name under these.

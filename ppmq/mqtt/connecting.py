@@ -3,9 +3,9 @@
 import secrets
 
 from ppmq.config.listeners import MqttSettings
-from ppmq.engine.access import ANONYMOUS
-from ppmq.engine.sessions.registry import Sessions
-from ppmq.engine.sessions.session import FOREVER_S, Session, SessionEntry, Will
+from ppmq.engine.core.access import ANONYMOUS
+from ppmq.engine.mqtt_sessions.registry import Sessions
+from ppmq.engine.mqtt_sessions.session import FOREVER_S, Session, SessionEntry, Will
 from ppmq.mqtt.codec import messages, properties, wire
 from ppmq.mqtt.codec.packets import V3, Connect, Publish
 from ppmq.mqtt.codec.properties import Property
@@ -63,12 +63,12 @@ def accept(
 
     `proof` is the server's final message of SCRAM, if that was used.
     """
-    permits, version = sessions.follow_settings(), encoder.version
-    limits = permits.settings.limits
-    if not permits.knows(user):
+    acl, version = sessions.acl, encoder.version
+    limits = acl.settings.limits
+    if not acl.knows(user):
         raise FatalProtocolError(Reason.NOT_AUTHORIZED, "log in with a user and password")
     will = _will(connect.will, limits) if connect.will else None
-    if will and not permits.may_publish(user, will.name):
+    if will and not acl.may_publish(user, will.name):
         raise FatalProtocolError(Reason.NOT_AUTHORIZED, f"it may not publish its will to {quoted(will.name)}")
     if not connection.take_slot(user == ANONYMOUS):
         raise FatalProtocolError(

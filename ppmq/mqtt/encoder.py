@@ -4,7 +4,7 @@ from binascii import a2b_base64
 from collections.abc import Callable, Iterable, Sequence
 from struct import Struct as Packing
 
-from ppmq.engine.sessions.session import Copy, Session, Subscription
+from ppmq.engine.mqtt_sessions.session import Session, SessionMessage, Subscription
 from ppmq.mqtt.codec import properties, wire
 from ppmq.mqtt.codec.messages import UNFIT, from_tags
 from ppmq.mqtt.codec.packets import V3, V5
@@ -90,32 +90,34 @@ class PacketEncoder:
             return False
         return self._connection.has_room()
 
-    def deliver(self, copies: Sequence[Copy], qos: int, packet_ids: Sequence[int], again: bool) -> list[int]:
+    def deliver(
+        self, messages: Sequence[SessionMessage], qos: int, packet_ids: Sequence[int], again: bool
+    ) -> list[int]:
         packets, large, size_bytes = self._packets, [], 0
         usual, is_v5 = wire.PUBLISH | again << 3 | qos << 1, self.version == V5
         name, via, has_options, no_properties = None, None, False, b"\0" if is_v5 else b""
-        for index, copy in enumerate(copies):
+        for index, message in enumerate(messages):
             try:
-                if copy.name != name or copy.via != via:
+                if message.name != name or message.for_filter != via:
                     topic = wire.text(
-                        copy.name if copy.name.isprintable() else UNFIT.sub("\ufffd", copy.name)
+                        message.name if message.name.isprintable() else UNFIT.sub("\ufffd", message.name)
                     )
-                    name, via = copy.name, copy.via
-                    identifiers, keeps_retain = self._options(copy)
+                    name, via = message.name, message.for_filter
+                    identifiers, keeps_retain = self._options(message)
                     has_options = bool(identifiers or self.alias_maximum)
                 head, encoded, alias = topic, no_properties, 0
-                if is_v5 and (has_options or copy.tags or copy.expires_ns):
-                    alias = self._alias(copy.name)
-                    head = b"\0\0" if copy.name in self._aliases else topic
-                    encoded = self._properties(copy, alias, identifiers)
+                if is_v5 and (has_options or message.tags or message.expires_ns):
+                    alias = self._alias(message.name)
+                    head = b"\0\0" if message.name in self._aliases else topic
+                    encoded = self._properties(message, alias, identifiers)
             except OverflowError:
                 large.append(index)
                 continue
-            payload = a2b_base64(copy.payload) if copy.encoding else copy.payload.encode()
+            payload = a2b_base64(message.payload) if message.encoding else message.payload.encode()
             packet_id = packet_ids[index].to_bytes(2) if qos else b""
             length = len(head) + len(packet_id) + len(encoded) + len(payload)
             packet = b"%c%b%b%b%b%b" % (
-                usual | (copy.retain and keeps_retain),
+                usual | (message.retain and keeps_retain),
                 _LENGTHS[length] if length < 1024 else wire.varint(length),
                 head,
                 packet_id,
@@ -126,7 +128,7 @@ class PacketEncoder:
                 large.append(index)
                 continue
             if alias:
-                self._aliases[copy.name] = alias
+                self._aliases[message.name] = alias
             packets.append(packet)
             size_bytes += length
         self._size_bytes += size_bytes
@@ -138,21 +140,21 @@ class PacketEncoder:
     def flush(self) -> None:
         self._connection.flush()
 
-    def displace(self) -> None:
+    def take_over(self) -> None:
         self._displace()
 
-    def _options(self, copy: Copy) -> tuple[list[int], bool]:
+    def _options(self, message: SessionMessage) -> tuple[list[int], bool]:
         """Return the identifiers of a message's subscriptions, and whether it keeps its retain flag."""
         assert self.session
-        if not (copy.via or self.session.marked):
+        if not (message.for_filter or self.session.with_options):
             return [], False
         matching: list[Subscription] = []
-        if copy.via:
-            matching += filter(None, [self.session.subscriptions.get(copy.via)])
+        if message.for_filter:
+            matching += filter(None, [self.session.subscriptions.get(message.for_filter)])
         else:
-            matching += self.session.marked_for(copy.name)
+            matching += self.session.options_for(message.name)
         identifiers = [each.identifier for each in matching if each.identifier]
-        return identifiers, copy.greets() or any(each.retain_as_published for each in matching)
+        return identifiers, message.is_replayed() or any(each.retain_as_published for each in matching)
 
     def _alias(self, name: str) -> int:
         """Return the topic alias for a name, or 0 for none.
@@ -164,11 +166,13 @@ class PacketEncoder:
             return len(aliases) + 1
         return aliases.get(name, 0)
 
-    def _properties(self, copy: Copy, alias: int, identifiers: list[int]) -> bytes:
+    def _properties(self, message: SessionMessage, alias: int, identifiers: list[int]) -> bytes:
         items: list[tuple[int, object]] = [(Property.SUBSCRIPTION_IDENTIFIER, each) for each in identifiers]
         if alias:
             items.append((Property.TOPIC_ALIAS, alias))
-        if copy.expires_ns:
-            left_s = -((self.now_ns() - copy.expires_ns) // SECOND_NS)
+        if message.expires_ns:
+            left_s = -((self.now_ns() - message.expires_ns) // SECOND_NS)
             items.append((Property.MESSAGE_EXPIRY, min(max(left_s, 1), 0xFFFF_FFFF)))
-        return properties.framed(properties.encode(items) + (from_tags(copy.tags) if copy.tags else b""))
+        return properties.framed(
+            properties.encode(items) + (from_tags(message.tags) if message.tags else b"")
+        )

@@ -1,8 +1,8 @@
 """Handles a client's publishes. Those in a row with one topic and QoS enter the engine as one batch."""
 
-from ppmq.engine.admission import Origin
-from ppmq.engine.sessions.registry import Sessions
-from ppmq.engine.sessions.session import Session
+from ppmq.engine.log.batch import MqttOrigin, PublishOptions, make_batch
+from ppmq.engine.mqtt_sessions.registry import Sessions
+from ppmq.engine.mqtt_sessions.session import Session
 from ppmq.mqtt.codec import messages, wire
 from ppmq.mqtt.codec.packets import V3, V5, Publish
 from ppmq.mqtt.codec.properties import Property
@@ -40,8 +40,8 @@ class Publishing:
     ) -> None:
         self._sessions, self._session, self._inbound = sessions, session, inbound
         self._encoder, self._connection = encoder, connection
-        self._permits = sessions.follow_settings()
-        self._limits = self._permits.settings.limits
+        self._acl = sessions.acl
+        self._limits = self._acl.settings.limits
         # No answer leaves before the turn ends, so the client has had none for what comes in it.
         self._quota = inbound.receive_maximum - len(inbound.unreleased) if encoder.version == V5 else 1 << 30
         self._name: bytes | None = None
@@ -49,7 +49,6 @@ class Publishing:
         self._topic, self._qos = "", 0
         self._messages: list[Message] = []
         self._packet_ids: list[int] = []
-        self._size_bytes = 0
 
     def take(self, publish: Publish) -> None:
         """Add a publish to the batch, or reject it. This may raise FatalProtocolError."""
@@ -73,13 +72,12 @@ class Publishing:
             return
         message.route_key = self._route_key
         if publish.properties and (lifetime_s := publish.properties.get(Property.MESSAGE_EXPIRY)) is not None:
-            message.expires = format_instant(self._sessions.runtime.wall.now_ns() + lifetime_s * SECOND_NS)
+            message.expires = format_instant(self._sessions.now_ns() + lifetime_s * SECOND_NS)
         if qos != self._qos or publish.retain:
             self.flush()
             self._qos = qos
         self._messages.append(message)
         self._packet_ids.append(publish.packet_id)
-        self._size_bytes += len(publish.payload) + len(publish.name)
         if publish.retain:
             self.flush()
 
@@ -95,26 +93,25 @@ class Publishing:
     def flush(self) -> None:
         """Store the batch so far. This may raise FatalProtocolError."""
         if self._messages:
-            batch = self._messages, self._packet_ids, self._size_bytes
-            self._messages, self._packet_ids, self._size_bytes = [], [], 0
-            self._store(*batch)
+            taken, packet_ids = self._messages, self._packet_ids
+            self._messages, self._packet_ids = [], []
+            self._store(taken, packet_ids)
 
-    def _store(self, batch: list[Message], packet_ids: list[int], size_bytes: int) -> None:
-        sessions, session, qos = self._sessions, self._session, self._qos
+    def _store(self, taken: list[Message], packet_ids: list[int]) -> None:
+        ingress, session, qos = self._sessions.ingress, self._session, self._qos
+        batch = make_batch(taken, PublishOptions(mqtt=MqttOrigin(session.entry.user, session.client_id, qos)))
         try:
-            sessions.inlet.check_room(self._topic, batch, size_bytes, session.entry.user)
+            ingress.check_room(self._topic, batch)
         except Refused as refusal:
-            if len(batch) == 1:
+            if len(taken) == 1:
                 self._reject(qos, packet_ids[0], PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message))
                 return
-            for message, packet_id in zip(batch, packet_ids, strict=True):
-                self._store([message], [packet_id], len(message.payload or ""))
+            for message, packet_id in zip(taken, packet_ids, strict=True):
+                self._store([message], [packet_id])
             return
         if qos:  # The acknowledgement leaves only after the commit.
             self._encoder.acknowledge(wire.PUBACK if qos == 1 else wire.PUBREC, packet_ids)
-        origin = Origin(session.entry.user, session.client_id, qos)
-        if sessions.inlet.publish(self._topic, batch, size_bytes, origin) or qos:
-            sessions.urgent = True
+        ingress.publish(self._topic, batch)
         if qos == 2:
             session.entry.received.update(packet_ids)
             self._inbound.unreleased.update(packet_ids)
@@ -122,8 +119,7 @@ class Publishing:
 
     def _keep_received(self) -> None:
         if self._session.entry.expiry_s:
-            self._session.touch()
-            self._sessions.urgent = True
+            self._session.mark_dirty()
 
     def _is_repeat(self, packet_id: int) -> bool:
         if packet_id not in self._session.entry.received and packet_id not in self._packet_ids:
@@ -136,12 +132,12 @@ class Publishing:
 
     def _resolve_name(self, raw: bytes) -> None:
         name = messages.read_name(raw, self._limits)
-        if not self._permits.may_publish(self._session.entry.user, name):
+        if not self._acl.may_publish(self._session.entry.user, name):
             raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not publish to {quoted(name)}")
-        topic, route_key = self._sessions.inlet.resolve(name)
+        topic, route_key = self._sessions.ingress.resolve(name)
         if topic != self._topic and self._messages:
             self.flush()  # This may create a topic, so the name is resolved again.
-            topic, route_key = self._sessions.inlet.resolve(name)
+            topic, route_key = self._sessions.ingress.resolve(name)
         self._name, self._topic, self._route_key = raw, topic, route_key
 
     def _follow_alias(self, publish: Publish) -> None:

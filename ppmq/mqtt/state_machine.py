@@ -4,9 +4,9 @@ import time
 from enum import Enum, auto
 
 from ppmq.config.listeners import MqttSettings
-from ppmq.engine.access import ANONYMOUS
-from ppmq.engine.sessions.registry import Sessions
-from ppmq.engine.sessions.session import Session
+from ppmq.engine.core.access import ANONYMOUS
+from ppmq.engine.mqtt_sessions.registry import Sessions
+from ppmq.engine.mqtt_sessions.session import Session
 from ppmq.mqtt import connecting, subscribing
 from ppmq.mqtt.codec import packets, properties, wire
 from ppmq.mqtt.codec.packets import V3, V5, Connect
@@ -93,8 +93,8 @@ class MqttStateMachine:
                 self.fail(sessions, refusal)
 
     def wake(self, sessions: Sessions) -> None:
-        if (session := self.session) and (session.waiting or session.entry.listings):
-            sessions.post.wake(session)
+        if (session := self.session) and (session.waiting or session.entry.pending_replays):
+            sessions.router.wake(session)
 
     def fail(self, sessions: Sessions | None, fault: FatalProtocolError) -> None:
         if self.stage is not Stage.OVER:
@@ -149,7 +149,7 @@ class MqttStateMachine:
                     Reason.BAD_AUTHENTICATION_METHOD, f"method {quoted(method)} is not {METHOD}"
                 )
             self.stage, self._uses_scram = Stage.PROVING, True
-            self._scram = Scram(sessions.follow_settings().users)
+            self._scram = Scram(sessions.acl.users)
             data = connect.properties.get(Property.AUTHENTICATION_DATA)
             self._send_auth(Reason.CONTINUE_AUTHENTICATION, self._scram.step(data) if data else None)
         elif connect.user or connect.password:
@@ -171,7 +171,7 @@ class MqttStateMachine:
             raise protocol_error("AUTH does not have the authentication method of CONNECT")
         if reason != (Reason.CONTINUE_AUTHENTICATION if self._scram else Reason.REAUTHENTICATE):
             raise protocol_error(f"AUTH may not have the reason {reason:#04x} now")
-        users = sessions.follow_settings().users
+        users = sessions.acl.users
         scram = self._scram = self._scram or Scram(users)
         answer = scram.step(found.get(Property.AUTHENTICATION_DATA, b""))
         if not scram.proven:

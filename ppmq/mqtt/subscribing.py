@@ -1,7 +1,7 @@
 """Handles SUBSCRIBE and UNSUBSCRIBE."""
 
-from ppmq.engine.sessions.registry import Sessions
-from ppmq.engine.sessions.session import SHARE, Session, Subscription, plain_filter
+from ppmq.engine.mqtt_sessions.registry import Sessions
+from ppmq.engine.mqtt_sessions.session import SHARE, Session, Subscription, without_share
 from ppmq.mqtt.codec import packets, wire
 from ppmq.mqtt.codec.packets import V5, SubscriptionRequest
 from ppmq.mqtt.codec.reasons import PacketRejected, Reason, protocol_error
@@ -51,22 +51,22 @@ def _subscribe(sessions: Sessions, session: Session, request: SubscriptionReques
 
     One that reaches beyond the user's rights is granted, and gets what those allow.
     """
-    permits, shared = sessions.follow_settings(), request.filter.startswith(SHARE)
-    limit_bytes = permits.settings.limits.key_bytes
+    acl, shared = sessions.acl, request.filter.startswith(SHARE)
+    limit_bytes = acl.settings.limits.key_bytes
     if len(request.filter.encode()) > limit_bytes or request.filter.count("/") >= _LEVELS:
         cause = f"a filter may have {_LEVELS} levels, and {limit_bytes} bytes (Limits.KeyBytes)"
         raise PacketRejected(Reason.TOPIC_FILTER_INVALID, cause)
-    access, filter = permits.access(session.entry.user), plain_filter(request.filter)
+    access, filter = acl.access(session.entry.user), without_share(request.filter)
     if any(covers(denied, filter) for denied in access.deny):
         raise PacketRejected(Reason.UNSPECIFIED_ERROR, f"Deny bars {quoted(filter)}")
     dollar = filter.startswith("$")
     if not any(overlaps(f, filter) and f.startswith("$") == dollar for f in access.subscribe or ()):
         raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not subscribe to {quoted(filter)}")
     is_new = request.filter not in session.subscriptions
-    greet = not shared and (request.retain_handling == 0 or (request.retain_handling == 1 and is_new))
+    replay = not shared and (request.retain_handling == 0 or (request.retain_handling == 1 and is_new))
     subscription = Subscription(request.qos, request.no_local, request.retain_as_published, identifier)
     try:
-        sessions.subscribe(session, request.filter, subscription, greet)
+        sessions.subscribe(session, request.filter, subscription, replay)
     except Refused as refusal:
         raise PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message) from None
 
@@ -77,6 +77,6 @@ def _check_form(filter: str) -> None:
         if not (name and slash and is_literal(name)):
             raise protocol_error(f"filter {quoted(filter)} is not like $share/name/filter")
     try:
-        check_filter(plain_filter(filter))
+        check_filter(without_share(filter))
     except ValueError as error:
         raise protocol_error(str(error)) from None

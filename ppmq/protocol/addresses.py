@@ -9,7 +9,8 @@ import re
 from ppmq.protocol.errors import quoted
 
 NAME_BYTES = 255
-BUILT_IN_TOPIC = "$mqtt"  # takes the MQTT names that no other topic does; its addresses are route keys alone
+# This topic takes the MQTT names that no other topic does. Its addresses are route keys alone.
+BUILT_IN_TOPIC = "$mqtt"
 
 # Surrogates are how Python holds the bytes of a command line that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -55,14 +56,14 @@ def matches(filter: str, address: str) -> bool:
 
 
 def grants(filter: str, address: str) -> bool:
-    """Like `matches`, but a leading wildcard never reaches a `$` name."""
+    """This is `matches`, except that a leading wildcard never reaches a `$` name."""
     if address.startswith("$") and filter.startswith(("+", "#")):
         return False
     return matches(filter, address)
 
 
 def covers(wide: str, narrow: str) -> bool:
-    """Whether every address that matches `narrow` also matches `wide`."""
+    """Say whether every address that matches `narrow` also matches `wide`."""
     outer, inner = levels(wide), levels(narrow)
     for outer_level, inner_level in zip(outer, inner, strict=False):
         if outer_level == "#":
@@ -73,7 +74,7 @@ def covers(wide: str, narrow: str) -> bool:
 
 
 def overlaps(f: str, g: str) -> bool:
-    """Whether some address matches both filters."""
+    """Say whether some address matches both filters."""
     shorter, longer = sorted((levels(f), levels(g)), key=len)
     for pair in zip(shorter, longer, strict=False):
         if "#" in pair:
@@ -88,7 +89,7 @@ def is_literal(filter: str) -> bool:
 
 
 def literal_prefix(filter: str) -> str:
-    """What every address that matches begins with."""
+    """Return the text with which every matching address begins."""
     return filter if is_literal(filter) else re.split("[+#]", filter)[0].removesuffix("/")
 
 

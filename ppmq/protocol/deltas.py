@@ -4,12 +4,12 @@ import binascii
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
-PAYLOAD_BYTES = 1 << 20  # a longer payload is neither a delta nor the base of one
+PAYLOAD_BYTES = 1 << 20  # A longer payload is neither a delta nor the base of one.
 # The daemon's bases are the latest payloads up to this cost. A client that keeps as many has each.
 REMEMBERED_BYTES = 4 << 20
 _ENTRY_BYTES = 256
 
-Where = tuple[str, str]  # topic and route key
+Where = tuple[str, str]  # This is a topic and a route key.
 _Mark = TypeVar("_Mark")
 
 
@@ -26,7 +26,7 @@ class Bases(Generic[_Mark]):
         return base
 
     def keep(self, where: Where, mark: _Mark, payload: bytes) -> None:
-        """Only after `take`."""
+        """Remember a payload. The caller must `take` the address's earlier one first."""
         if len(payload) <= PAYLOAD_BYTES:
             self._kept[where] = (mark, payload)
             self._size_bytes += _cost_bytes(where, payload)

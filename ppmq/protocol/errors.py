@@ -15,7 +15,7 @@ class Code(StrEnum):
     QUEUE_FULL = "queue_full"
     DISK_FULL = "disk_full"
     POSITION_LOST = "position_lost"
-    UNAVAILABLE = "unavailable"  # the only one after which the frame may have been stored
+    UNAVAILABLE = "unavailable"  # Only after this one may the frame have been stored.
 
 
 class Error(Exception):
@@ -35,6 +35,6 @@ class Refused(Error):
 
 
 def quoted(text: object) -> str:
-    """Someone's text, made safe and short enough for an error message or a line of the log."""
+    """Make someone's text safe and short enough for an error message or a line of the log."""
     shown = repr(text)
     return shown if len(shown) <= 80 else f"{shown[:76]}...{shown[-1]}"

@@ -10,22 +10,22 @@ from contextlib import suppress
 
 import msgspec
 
-from ppmq.protocol.brief import AnyFrame, Brief
 from ppmq.protocol.errors import Code, Refused
+from ppmq.protocol.fast_frame import FastFrame
 from ppmq.protocol.frames import Frame, FrameId
 from ppmq.protocol.lenient import FREE_FORM_FIELDS, decode_frame, repair_text
 from ppmq.protocol.limits import ASSURED_ACKS, KIB, Limits
 from ppmq.protocol.scanner import Scanner
 
-_UNMEASURED_BYTES = 256 * KIB  # decoding this much cannot take more than a few MiB
+_UNMEASURED_BYTES = 256 * KIB  # Decoding this much cannot take more than a few MiB.
 _LONE_BYTES = 8 * KIB
-_TYPED_NESTING = 4  # frame, messages, message, tags
+_TYPED_NESTING = 4  # The levels are the frame, its messages, a message and its tags.
 _VALUES_PER_MESSAGE = 12
-_SPARE_VALUES = ASSURED_ACKS  # so that a low FrameMessages still leaves room for acks, tags and options
+_SPARE_VALUES = ASSURED_ACKS  # These leave room for acks, tags and options under a low FrameMessages.
 _ALWAYS_PROBED_BYTES = KIB
-_ID_BYTES = KIB  # how far from a frame's ends its id is sought, when the rest cannot be read
+_ID_BYTES = KIB  # The id of an unreadable frame is sought this far from its ends.
 
-_NEWLINE = ord("\n")  # sought faster than bytes are
+_NEWLINE = ord("\n")  # A number is found faster than a bytes object.
 _BETWEEN_FRAMES = re.compile(rb"(?:[ \t\r\n]++|null|" + BOM_UTF8 + rb")*+")
 _ID = rb'\s*"(?i:id)"\s*:\s*(-?\d+|"(?:[^"\\]|\\.)*")\s*'
 _LEADING_ID = re.compile(rb"\{" + _ID + rb"[,}]")
@@ -41,7 +41,7 @@ class _Ids(msgspec.Struct, rename={"title": "Id", "upper": "ID", "swapped": "iD"
     swapped: msgspec.Raw = msgspec.Raw()
 
 
-_decode_brief = msgspec.json.Decoder(Brief).decode
+_decode_fast = msgspec.json.Decoder(FastFrame).decode
 _decode_typed = msgspec.json.Decoder(Frame).decode
 _decode_ids = msgspec.json.Decoder(_Ids).decode
 _decode_id = msgspec.json.Decoder(FrameId).decode
@@ -62,7 +62,7 @@ class Framer:
 
     def __init__(self, limits: Limits) -> None:
         self.limit_bytes = limits.frame_bytes
-        self.frame_bytes = 0  # the size of the frame last pulled
+        self.frame_bytes = 0  # This is the size of the frame that was pulled last.
         self._limits = limits
         # A list's item takes two bytes or more, so a line this short is within every limit on counts.
         self._line_bytes = min(2 * limits.frame_messages, _UNMEASURED_BYTES)
@@ -71,26 +71,26 @@ class Framer:
         self._lone_bytes = min(self._line_bytes, _LONE_BYTES, limits.frame_bytes)
         self._buffer = bytearray()
         self._scanner: Scanner | None = None
-        # Prefixes of the buffer, by which no work is repeated:
-        self._searched_bytes = 0  # has no newline
-        self._declined_bytes = 0  # is a line that the typed decoder could not take
-        self._probed_bytes = 0  # can begin a JSON value
+        # These lengths of prefixes of the buffer make sure that no work is repeated.
+        self._searched_bytes = 0  # This prefix has no newline.
+        self._declined_bytes = 0  # This prefix is a line that the typed decoder could not take.
+        self._probed_bytes = 0  # This prefix can begin a JSON value.
 
     @property
     def buffered_bytes(self) -> int:
         return len(self._buffer)
 
     def feed(self, data: bytes | memoryview) -> int:
-        """Returns `buffered_bytes`."""
+        """Add bytes to the buffer, and return how many it holds."""
         self._buffer += data
         return len(self._buffer)
 
     def holds(self, pattern: re.Pattern[bytes]) -> bool:
-        """Whether the pattern occurs in what is not yet pulled."""
+        """Say whether the pattern occurs in what is not yet pulled."""
         return pattern.search(self._buffer) is not None
 
-    def pull_lone(self) -> AnyFrame | None:
-        """The frame, if a small and clean one is all that was fed since it was empty. Else use `pull`."""
+    def pull_single(self) -> Frame | None:
+        """Return the frame if the buffer holds just one small, clean one. After None, use `pull`."""
         buffer = self._buffer
         end = len(buffer) - 1
         if 0 < end <= self._lone_bytes and buffer.find(_NEWLINE) == end and (frame := _typed(buffer)):
@@ -99,8 +99,8 @@ class Framer:
             return frame
         return None
 
-    def pull(self) -> AnyFrame | None:
-        """The next frame, or None until more is fed. After a BadFrame that is not fatal, pull again."""
+    def pull(self) -> Frame | None:
+        """Return the next frame, or None until more is fed. After a BadFrame, pull again unless fatal."""
         buffer = self._buffer
         if not buffer:
             return None
@@ -119,7 +119,7 @@ class Framer:
                 self._probed_bytes = 0
         return self._pull_scanned()
 
-    def _pull_scanned(self) -> AnyFrame | None:
+    def _pull_scanned(self) -> Frame | None:
         if self._scanner is None:
             if not self._reach_frame():
                 return None
@@ -174,7 +174,7 @@ class Framer:
             found = _LEADING_ID.match(self._buffer[: min(self.limit_bytes, _ID_BYTES)])
             raise BadFrame(Code.TOO_LARGE, cause, _as_id(found[1]) if found else None, fatal=True)
 
-    def _decode(self, data: bytearray, measured: Scanner) -> AnyFrame:
+    def _decode(self, data: bytearray, measured: Scanner) -> Frame:
         limits = self._limits
         if measured.nesting > limits.nesting:
             cause = f"the frame is nested more than {limits.nesting} deep (Limits.Nesting)"
@@ -195,10 +195,10 @@ class Framer:
         return frame
 
 
-def _typed(data: bytearray) -> AnyFrame | None:
+def _typed(data: bytearray) -> Frame | None:
     try:
         try:
-            return _decode_brief(data)
+            return _decode_fast(data)
         except msgspec.ValidationError:
             frame = _decode_typed(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -240,11 +240,11 @@ def _check_beginning(data: bytearray) -> None:
         if "truncated" not in str(error):
             raise _broken(error) from None
     except RecursionError:
-        pass  # it is refused for its nesting once it has ended
+        pass  # The frame is refused for its nesting once it has ended.
 
 
 def _read_id(data: bytearray) -> FrameId | None:
-    """The id of a frame that is being refused. If its JSON is broken too, raises that instead."""
+    """Return the id of a frame that is being refused. If its JSON is broken too, raise that instead."""
     try:
         text = repair_text(data)
         _check_syntax(text)

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-NEVER = "0001-01-01T00:00:00Z"  # Go's zero time
+NEVER = "0001-01-01T00:00:00Z"  # This is Go's zero time.
 
-Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]  # what the store's records can hold
+Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]  # The store can hold no larger number.
 FrameId = Int64 | str
-Ack = str | Int64  # a Key, or an Offset
+Ack = str | Int64  # An ack names a message by its Key or by its Offset.
 
 
 class Message(Struct, rename="pascal", omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -33,17 +33,14 @@ class Position(Struct, forbid_unknown_fields=True):
     epoch: str | None = None
 
 
-class HistoryWish(Struct, forbid_unknown_fields=True):
+class HistoryOptions(Struct, forbid_unknown_fields=True):
     size: Int64 | None = None
     ttl: str | None = None
     meta_ttl: str | None = None
 
 
 class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """Unknown fields are forbidden only so that the fast decoder leaves them to the lenient one.
-
-    The first fields are those of a Brief, in its order.
-    """
+    """Unknown fields are forbidden only so that the typed decoder leaves them to the lenient one."""
 
     id: FrameId | None = None
     topic: str | None = None
@@ -55,7 +52,7 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     command: str | None = None
     producer: str | None = None
     sequence: Int64 | None = None
-    history: HistoryWish | None = None
+    history: HistoryOptions | None = None
     idempotency_ttl: str | None = None
     identify: bool = False
     info: Any = None

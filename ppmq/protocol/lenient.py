@@ -14,11 +14,11 @@ _Tidy = Callable[[Any], Any]
 _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _SURROGATE = re.compile(f"{_HIGH}|{_LOW}")
 _LONE_SURROGATE = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
-_decode_untyped = msgspec.json.Decoder(float_hook=float).decode  # the hook takes 1e999 in an unknown field
+_decode_untyped = msgspec.json.Decoder(float_hook=float).decode  # The hook lets 1e999 through.
 
 
 def repair_text(data: bytes | bytearray) -> str:
-    """The JSON with U+FFFD for invalid UTF-8 and for escapes of lone surrogates."""
+    """Return the JSON with U+FFFD for invalid UTF-8 and for escapes of lone surrogates."""
     text = data.decode(errors="replace")
     if _SURROGATE.search(text):
         # Once escaped backslashes are respelled, every backslash begins an escape.
@@ -45,7 +45,7 @@ def _integers_fit(value: Any) -> bool:
 
 
 def _tidier(kind: inspect.Type) -> _Tidy | None:
-    """What respells a value's field names and drops its nulls, or None if it has neither.
+    """Return a function that respells a value's field names and drops its nulls, or None if it has neither.
 
     A value of the wrong type passes unchanged, for msgspec to name.
     """

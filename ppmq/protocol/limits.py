@@ -17,22 +17,23 @@ Count = Annotated[int, Meta(ge=1)]
 
 class Limits(Struct, frozen=True, rename="pascal"):
     frame_bytes: Size = 16 * MIB
-    frame_messages: Count = 100_000  # also bounds acks, keys and parts
+    frame_messages: Count = 100_000  # It also bounds acks, keys and parts.
     frame_bytes_before_auth: Size = 4 * KIB
     payload_bytes: Size = 8 * MIB
-    key_bytes: Size = 4 * KIB  # also bounds route keys, idempotency keys and a message's tags
+    key_bytes: Size = 4 * KIB  # It also bounds route keys, idempotency keys and a message's tags.
     nesting: Count = 32
     priorities: Count = 256
     connections: Count = 1000
-    buffered_bytes: Size = 32 * MIB  # input and output of all connections together
-    frame_time_ns: Duration = field(default=30 * SECOND_NS, name="FrameTime")  # for a half-sent frame
-    in_flight: Count = 10_000  # that a connection may ask for, of one topic
+    buffered_bytes: Size = 32 * MIB  # The input and output of all connections share this.
+    # A frame may stay half sent for this long.
+    frame_time_ns: Duration = field(default=30 * SECOND_NS, name="FrameTime")
+    in_flight: Count = 10_000  # A connection may ask to hold this many messages of one topic.
     topics: Count = 1_000_000
     watches: Count = 100_000
     queues: Count = 10_000
-    transactions: Count = 10_000  # open at once
-    # MQTT, for each user
+    transactions: Count = 10_000  # This many may be open at once.
+    # The next three bound what each user has by MQTT.
     sessions: Count = 10_000
     subscriptions: Count = 50_000
     retained: Count = 100_000
-    session_messages: Count = 100_000  # in each session's queue
+    session_messages: Count = 100_000  # Each MQTT session's queue may hold this many.

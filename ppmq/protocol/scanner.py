@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate, islice
 
-_FIRST_WINDOW_BYTES = 256  # windows double, so a small frame does not pay for all that follows it
+_FIRST_WINDOW_BYTES = 256  # Windows double, so a small frame does not pay for all that follows it.
 _LAST_WINDOW_BYTES = 32 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{}[],'))
 _DEPTH_STEPS = bytes.maketrans(b"{[}]", b"\x01\x01\xff\xff")
@@ -24,7 +24,7 @@ class Scanner:
         self.commas = 0
 
     def find_end(self, buffer: bytearray, limit_bytes: int) -> int | None:
-        """The size of the value whose bracket is buffer[0], or None if it has not ended within the limit."""
+        """Return the size of the value that begins the buffer, or None if it has not ended in the limit."""
         stop = min(len(buffer), limit_bytes)
         while self._position < stop:
             size = min(max(self._position, _FIRST_WINDOW_BYTES), _LAST_WINDOW_BYTES)
@@ -62,6 +62,6 @@ def _without_escapes(window: bytearray) -> bytearray:
 
 
 def _outside_strings(text: bytes) -> tuple[bytes, bool]:
-    """The brackets and commas that are not in strings, and whether the text ends inside a string."""
+    """Return the brackets and commas that are not in strings, and whether the text ends inside a string."""
     pieces = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
     return b"".join(pieces[::2]), len(pieces) % 2 == 0

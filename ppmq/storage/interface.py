@@ -8,7 +8,7 @@ from msgspec import Struct
 from ppmq.protocol.errors import Error
 
 Pair = tuple[bytes, bytes]
-Chore = Callable[[], None]
+DuringSync = Callable[[], None]
 
 # A store sets this key when it finds that confirmed writes are gone. The engine then renews its epochs.
 LOST_WRITES = b"!lost"
@@ -40,7 +40,7 @@ class Usage(Struct, frozen=True):
 class Reader(Protocol):
     def get(self, key: bytes) -> bytes | None: ...
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         """Return the first pairs with start <= key < stop, up to a bounded count and size.
 
         The list is empty only if there are none.
@@ -79,14 +79,14 @@ class Store(Reader, Protocol):
         Fewer means that there are no more.
         """
 
-    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         """Set these keys, and delete those given None. It is atomic, and safe from a power cut on return.
 
         A store that would only wait for the disk may call `during_sync`, once. That may `get` and `scan`,
         which see the batch or not, and does no other I/O.
         """
 
-    def shortage(self, wanted_bytes: int) -> str | None:
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
         """Return why that many more bytes of messages must be refused, or None if they fit.
 
         This is cheap. Acks find room even when messages do not.

@@ -5,8 +5,8 @@ from itertools import islice
 
 from sortedcontainers import SortedDict
 
-from ppmq.storage.interface import Chore, Pair, Snapshot, Usage
-from ppmq.storage.paging import first_page
+from ppmq.storage.chunks import first_chunk
+from ppmq.storage.interface import DuringSync, Pair, Snapshot, Usage
 from ppmq.storage.quota import Quota
 from ppmq.storage.undo import UndoSnapshot
 
@@ -24,9 +24,9 @@ class MemoryStore:
         keys = self._pairs.irange(start, stop, inclusive=(True, False))
         return [(key, self._pairs[key]) for key in islice(keys, limit)]
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         keys = self._pairs.irange(start, stop, inclusive=(True, False))
-        return first_page((key, self._pairs[key]) for key in keys)
+        return first_chunk((key, self._pairs[key]) for key in keys)
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         pass
@@ -34,7 +34,7 @@ class MemoryStore:
     def snapshot(self) -> Snapshot:
         return UndoSnapshot(self, self._snapshots, in_memory=True)
 
-    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         if during_sync:
             during_sync()
         pairs, quota = self._pairs, self._quota
@@ -50,8 +50,8 @@ class MemoryStore:
             elif old is not None:
                 del pairs[key]
 
-    def shortage(self, wanted_bytes: int) -> str | None:
-        return self._quota.shortage(wanted_bytes)
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
+        return self._quota.no_space_reason(wanted_bytes)
 
     def usage(self) -> Usage:
         return self._quota.usage()

@@ -10,7 +10,7 @@ class Quota:
         self.max_bytes = max_bytes
         self._refused_bytes = 0
 
-    def shortage(self, wanted_bytes: int) -> str | None:
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
         self._refused_bytes = min(wanted_bytes, self.bytes)  # An empty store is not full.
         if self.max_bytes is not None and self.bytes + wanted_bytes > self.max_bytes:
             return f"the store holds {self.bytes:,} bytes, and MaxDiskBytes is {self.max_bytes:,}"
@@ -20,5 +20,5 @@ class Quota:
         return None
 
     def usage(self) -> Usage:
-        full = self.shortage(self._refused_bytes) is not None
+        full = self.no_space_reason(self._refused_bytes) is not None
         return Usage(self.bytes, self.max_bytes, self.free_bytes, full)

@@ -3,8 +3,8 @@
 import sqlite3
 from collections.abc import Callable, Collection, Iterable
 
+from ppmq.storage.chunks import END, first_chunk
 from ppmq.storage.interface import Pair, Reader, SnapshotLost
-from ppmq.storage.paging import END, first_page
 from ppmq.storage.scratch import Scratch
 
 _ABSENT, _PRESENT = b"-", b"+"
@@ -35,10 +35,10 @@ class UndoSnapshot:
     def read(self) -> list[Pair] | None:
         if self not in self._snapshots:
             raise SnapshotLost(self._cause)
-        current = self._store.page(self._start, END)
+        current = self._store.chunk(self._start, END)
         stop = current[-1][0] + b"\0" if current else END
         try:
-            earlier = first_page(self._earlier.items(self._start, stop))
+            earlier = first_chunk(self._earlier.items(self._start, stop))
             if earlier and any(self._earlier.items(earlier[-1][0] + b"\0", stop)):
                 stop = earlier[-1][0] + b"\0"
         except sqlite3.Error as fault:

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from ppmq.backup import file
 from ppmq.config.settings import Binding
-from tests.engine.bench import Bench, HandClock, one_queue
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 
 OPTIONS = {"Dedupe": True, "Priorities": 2, "Expire": True, "History": {"Size": 3}}
 
@@ -38,7 +38,9 @@ def start(store=None):
     [subscriber], [topic] = settings.subscribers, settings.topics
     subscribers = (subscriber, structs.replace(subscriber, name="other"))
     topics = (structs.replace(topic, subscribers=(Binding("s"), Binding("other"))),)
-    return Bench(structs.replace(settings, subscribers=subscribers, topics=topics), store, HandClock())
+    return EngineHarness(
+        structs.replace(settings, subscribers=subscribers, topics=topics), store, HandClock()
+    )
 
 
 def pull(caller):

@@ -4,8 +4,8 @@ from base64 import b64decode
 
 from msgspec import msgpack
 
-from ppmq.engine.access import NOTHING
-from ppmq.engine.backups import PATIENCE_NS
+from ppmq.engine.core.access import NOTHING
+from ppmq.engine.core.snapshots import IDLE_TIMEOUT_NS
 from tests.backup.sample import fill, pull, start
 
 
@@ -46,6 +46,6 @@ def test_a_snapshot_is_released_when_its_client_leaves_finishes_or_stalls():
     leaving.die()
     assert list(pull(finishing))
     last.ok(command="BACKUP")
-    bench.clock.tick(PATIENCE_NS / 1e9)
+    bench.clock.tick(IDLE_TIMEOUT_NS / 1e9)
     bench.settle()
     assert stalling.ask(command="BACKUP", after=token)["code"] == "position_lost"

@@ -7,7 +7,7 @@ from msgspec import json, msgpack
 
 from ppmq.backup import file
 from ppmq.backup.file import BackupError
-from ppmq.storage.paging import walk
+from ppmq.storage.chunks import walk
 
 PAGES = [[(b"a", b"1"), (b"b", b"")], [], [(b"d", b"\xff\0")], [(b"e", b"5")]]
 

@@ -7,9 +7,9 @@ from paho.mqtt import publish
 
 from ppmq.backup import file
 from ppmq.backup.verifying import verify
-from ppmq.engine import keys
+from ppmq.engine.core import keys
+from ppmq.storage.chunks import walk
 from ppmq.storage.memory import MemoryStore
-from ppmq.storage.paging import walk
 from tests.rig import PATIENCE_S, unused_port
 
 
@@ -50,7 +50,7 @@ def test_a_session_is_verified_and_restored_with_its_queue(serve, tmp_path):
         (lambda key: key[9:] == keys.WINDOW, "session 'device': its messages in flight are not"),
         (lambda key: key == keys.SESSIONS + b"device", "session 'device': it is missing"),
         (lambda key: key[9:10] == keys.RECORDS, "the MQTT sessions: record 1 is missing"),
-        (lambda key: key.startswith(keys.RETAINERS), "the count of retained messages of user"),
+        (lambda key: key.startswith(keys.RETAINED_COUNTS), "the count of retained messages of user"),
     ]:
         assert finding in findings_without(pairs, is_lost)
 

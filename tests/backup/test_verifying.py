@@ -3,11 +3,11 @@ from msgspec import msgpack
 
 from ppmq.backup.audit import MOST_FINDINGS
 from ppmq.backup.verifying import Report, verify
-from ppmq.engine import keys
-from ppmq.engine.backlog import QueueState
-from ppmq.engine.cursors import Cursor
-from ppmq.engine.log import LogState
-from ppmq.engine.record import decode_record
+from ppmq.engine.core import keys
+from ppmq.engine.log.cursors import Cursor
+from ppmq.engine.log.log import LogState
+from ppmq.engine.log.record import decode_record
+from ppmq.engine.queue.queue_store import QueueState
 from ppmq.storage.memory import MemoryStore
 from tests.backup.sample import fill, start
 
@@ -54,8 +54,8 @@ def test_a_store_is_sound_in_the_middle_of_long_work():
         (keys.QUEUES, "the keys of id 2 belong to nothing"),
         (keys.TRANSACTIONS, "belong to nothing"),
         (keys.RETAINING, "retained messages of topic 't' is missing"),
-        (keys.MEMOS + keys.IDEMPOTENCY, "the timer of 'once' belongs to nothing"),
-        (keys.MEMO_TIMERS, "is missing"),
+        (keys.TTL_VALUES + keys.IDEMPOTENCY, "the timer of 'once' belongs to nothing"),
+        (keys.TTL_TIMERS, "is missing"),
         (TOPIC + keys.STATE, "topic 't': its state is missing"),
         (TOPIC + keys.RECORDS, "topic 't': record 1 is missing"),
         (TOPIC + keys.PAGES, "topic 't': record 1 is not in its page"),
@@ -67,8 +67,8 @@ def test_a_store_is_sound_in_the_middle_of_long_work():
             QUEUE + keys.LANES,
             "subscriber 's': it counts 38 messages in the retry lane of priority 0, but has 0",
         ),
-        (QUEUE + keys.NOTES, "subscriber 's': the note of place 11 is missing"),
-        (QUEUE + keys.TIMERS, "subscriber 's': the timer of place 1102 is missing"),
+        (QUEUE + keys.METADATA, "subscriber 's': the metadata of position 11 is missing"),
+        (QUEUE + keys.TIMERS, "subscriber 's': the timer of position 1102 is missing"),
         (QUEUE + keys.DEDUPE + b"k77", "subscriber 's': the dedupe entry of key 'k77' is missing"),
         (keys.owned(6) + keys.BODIES, "transaction 'tx': it counts 1 messages in part 0, but has 0"),
     ],
@@ -82,8 +82,8 @@ def test_a_missing_key_is_named(sound, prefix, finding):
     [
         (QUEUE + keys.STATE, QueueState, "acked", 11, "1104 messages were enqueued, but"),
         (TOPIC + keys.STATE, LogState, "size_bytes", 5, "it counts 5 bytes of messages"),
-        (TOPIC + keys.STATE, LogState, "top", 1103, "runs past its page or log"),
-        (TOPIC + keys.STATE, LogState, "whole_from", 9, "cursor 'etl' holds from offset 1"),
+        (TOPIC + keys.STATE, LogState, "last_offset", 1103, "runs past its page or log"),
+        (TOPIC + keys.STATE, LogState, "contiguous_from", 9, "cursor 'etl' holds from offset 1"),
         (TOPIC + keys.STATE, LogState, "first_page", 1, "is before its first"),
     ],
 )
@@ -120,7 +120,7 @@ def test_an_emptied_line_is_named(sound, lists_keys, finding):
     record = decode_record(sound[key])
     lines = record.stored.splitlines()
     if lists_keys:
-        lines, record.naming = list(map(record.line, record.offsets)), record.keys_of(record.offsets)
+        lines, record.keys = list(map(record.line, record.offsets)), record.keys_of(record.offsets)
     record.stored = b"\n".join([b"", *lines[1:], b""])
     assert report(sound | {key: msgpack.encode(record)}).findings[0].startswith(f"topic 't': {finding}")
 

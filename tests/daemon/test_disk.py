@@ -135,7 +135,7 @@ def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_aga
             pytest.fail("no write failed")
         (disk / "filler").unlink()
         store.reopen()
-        assert store.shortage(MIB) is None
+        assert store.no_space_reason(MIB) is None
 
         fill_to_the_last_byte(disk / "filler")
         store.write({b"kept": None, b"acks": bytes(MIB // 4)})
@@ -145,11 +145,11 @@ def test_the_first_publish_after_a_failed_write_sets_the_room_for_acks_aside_aga
 def test_a_write_into_the_room_for_acks_does_not_make_the_reserve_grow_back(disk):
     with closing(LevelStore(disk / "data", min_free_bytes=0)) as store:
         store.write({b"kept": bytes(MIB)})
-        assert store.shortage(0) is None
+        assert store.no_space_reason(0) is None
         fill_to_the_last_byte(disk / "filler")
         store.reopen()
         free_bytes = shutil.disk_usage(disk).free
-        assert store.shortage(-MIB // 2) is None
+        assert store.no_space_reason(-MIB // 2) is None
         assert shutil.disk_usage(disk).free == free_bytes
 
 

@@ -12,7 +12,7 @@ from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.storage.memory import MemoryStore
-from tests.engine.bench import Host, one_queue
+from tests.engine.harness import Host, one_queue
 
 PUBLISH = b'{"id":1,"topic":"t","messages":[{"Payload":"a"}]}\n'
 
@@ -33,12 +33,12 @@ def test_a_frame_that_follows_its_confirm_shares_the_sync_of_a_turn_that_has_beg
 
             late[0].send(PUBLISH)
             assert await offsets(late) == [1]
-            commits = engine_loop.engine.runtime.changes.commits
+            commits = engine_loop.engine.writes.commits
             # The turn is due before the loop looks at the sockets again.
             transports[0].get_protocol().data_received(PUBLISH)
             late[0].send(PUBLISH)
             assert (await offsets(early), await offsets(late)) == ([2], [3])
-            assert (engine_loop.engine.runtime.changes.commits, failures) == (commits + 1, [])
+            assert (engine_loop.engine.writes.commits, failures) == (commits + 1, [])
         for transport in transports:
             transport.close()
 

@@ -13,7 +13,7 @@ import pytest
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.storage.interface import StoreTaken
 from ppmq.storage.opening import open_store
-from tests.engine.bench import Bench, one_queue
+from tests.engine.harness import EngineHarness, one_queue
 from tests.relay import Relay
 from tests.rig import PATIENCE_S, PPMQ, eventually, payloads, unused_port
 from tests.servers import PASSWORD, REMOTE, Redis, server, store_settings
@@ -64,7 +64,7 @@ def test_a_second_daemon_is_refused_and_a_replaced_one_exits(serve, tmp_path):
         daemon.process.send_signal(signal.SIGCONT)
         assert daemon.process.wait(PATIENCE_S) == 1
         assert "has taken over" in daemon.log()
-        assert Bench(one_queue(), store).counts() == {"ready": 1}
+        assert EngineHarness(one_queue(), store).counts() == {"ready": 1}
 
 
 def test_a_database_that_comes_back_older_is_reported_and_gets_new_epochs(serve, tmp_path):
@@ -101,7 +101,7 @@ def test_a_node_has_an_engine_only_between_taking_up_a_store_and_losing_or_leavi
 
     async def lead_twice():
         failures = asyncio.Queue()
-        engine_loop = EngineLoop(None, one_queue(), Bench(one_queue()), failures.put_nowait)
+        engine_loop = EngineLoop(None, one_queue(), EngineHarness(one_queue()), failures.put_nowait)
         assert (engine_loop.engine, engine_loop.unavailable_reason) == (None, "no store is open")
         with closing(open_store(settings)) as first:
             engine_loop.attach_store(first)

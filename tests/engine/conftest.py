@@ -1,7 +1,7 @@
 import pytest
 from freezegun import freeze_time
 
-from tests.engine.bench import Bench, one_queue
+from tests.engine.harness import EngineHarness, one_queue
 from tests.servers import STORES, new_store
 
 
@@ -13,16 +13,16 @@ def store(request, tmp_path):
 
 @pytest.fixture
 def clock():
-    """`clock.tick(seconds)` moves the time of the `bench` fixture."""
+    """`clock.tick(seconds)` moves the time of the `harness` fixture."""
     with freeze_time("2030-01-01") as frozen:
         yield frozen
 
 
 @pytest.fixture
-def bench(store, clock):
+def harness(store, clock):
     """Starts an engine with a topic `t` and a subscriber `s`. Keywords are the topic's options."""
 
     def start(subscriber=None, settings=None, **topic):
-        return Bench(one_queue(topic, subscriber, **(settings or {})), store)
+        return EngineHarness(one_queue(topic, subscriber, **(settings or {})), store)
 
     return start

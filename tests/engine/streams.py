@@ -4,23 +4,23 @@ from msgspec import structs
 
 from ppmq.config.options import topic_options
 from ppmq.config.settings import Settings
-from ppmq.engine.access import EVERYTHING, Access
-from tests.engine.bench import Bench
+from ppmq.engine.core.access import EVERYTHING, Access
+from tests.engine.harness import EngineHarness
 
 
 def with_pattern(store, limits=None, **options):
     """An engine whose topics under `chat/` are made by their first use, with these options."""
     pattern = structs.replace(topic_options("t", options), name="chat/+")
     more = {"limits": limits} if limits else {}
-    return Bench(Settings("unused.sock", "mem", patterns=(pattern,), **more), store)
+    return EngineHarness(Settings("unused.sock", "mem", patterns=(pattern,), **more), store)
 
 
 def reader(*filters, deny=()):
     return Access("ann", subscribe=filters, deny=deny)
 
 
-def watcher(bench, topic="t", access=EVERYTHING, **fields):
-    caller = bench.connect(access)
+def watcher(harness, topic="t", access=EVERYTHING, **fields):
+    caller = harness.connect(access)
     caller.reply = caller.ok(command="WATCH", topic=topic, **fields)
     return caller
 
@@ -31,7 +31,7 @@ def offsets(messages):
 
 def heard(caller):
     """Its frames so far, in short: a payload, or a tuple for any other news."""
-    caller.bench.settle()
+    caller.harness.settle()
     news = []
     while caller.frames:
         frame = caller.frames.popleft()

@@ -1,6 +1,6 @@
 """Retries and dead letters."""
 
-from tests.engine.bench import Bench, HandClock, one_queue
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import payloads
 
 QUEUE = {"topic": "t", "subscriber": "s"}
@@ -10,8 +10,8 @@ def dead_letters(b):
     return [(m["Payload"], m["Reason"]) for m in b.admin.ok(command="DEAD", **QUEUE)["messages"]]
 
 
-def test_retries_wait_for_their_delays_of_which_the_last_repeats(bench, clock):
-    b = bench(RetryDelays=["1s", "30s"])
+def test_retries_wait_for_their_delays_of_which_the_last_repeats(harness, clock):
+    b = harness(RetryDelays=["1s", "30s"])
     b.publish("a")
     worker = b.connect().subscribe()
     held = worker.take()
@@ -24,8 +24,8 @@ def test_retries_wait_for_their_delays_of_which_the_last_repeats(bench, clock):
         assert held[0]["Attempt"] == attempt
 
 
-def test_a_nack_may_name_its_own_delay_or_give_up(bench, clock):
-    b = bench(RetryDelays=["1h"])
+def test_a_nack_may_name_its_own_delay_or_give_up(harness, clock):
+    b = harness(RetryDelays=["1h"])
     b.publish("again", "hopeless")
     worker = b.connect().subscribe()
     again, hopeless = worker.take()
@@ -36,8 +36,8 @@ def test_a_nack_may_name_its_own_delay_or_give_up(bench, clock):
     assert dead_letters(b) == [("hopeless", "no such file")]
 
 
-def test_attempts_of_every_kind_add_up_over_restarts(bench, clock):
-    b = bench(MaxAttempts=3, AckRetry="10s")
+def test_attempts_of_every_kind_add_up_over_restarts(harness, clock):
+    b = harness(MaxAttempts=3, AckRetry="10s")
     b.publish("a")
     worker = b.connect().subscribe()
     worker.nack(worker.take())
@@ -50,8 +50,8 @@ def test_attempts_of_every_kind_add_up_over_restarts(bench, clock):
     assert dead_letters(b) == [("a", "no ack in time")]
 
 
-def test_a_restart_and_an_unsubscribe_cost_no_attempt(bench):
-    b = bench(MaxAttempts=1)
+def test_a_restart_and_an_unsubscribe_cost_no_attempt(harness):
+    b = harness(MaxAttempts=1)
     b.publish("a")
     b.connect().subscribe().command("UNSUBSCRIBE")
     b.connect().subscribe()
@@ -59,8 +59,8 @@ def test_a_restart_and_an_unsubscribe_cost_no_attempt(bench):
     assert "Attempt" not in b.connect().subscribe().take()[0]
 
 
-def test_one_message_that_kills_its_worker_leaves_one_dead_letter_of_fifty(bench):
-    b = bench(MaxAttempts=2)
+def test_one_message_that_kills_its_worker_leaves_one_dead_letter_of_fifty(harness):
+    b = harness(MaxAttempts=2)
     b.publish(*("poison" if number == 17 else str(number) for number in range(50)))
     worker = b.connect().subscribe()
     while batch := worker.take():
@@ -73,8 +73,8 @@ def test_one_message_that_kills_its_worker_leaves_one_dead_letter_of_fifty(bench
     assert dead_letters(b) == [("poison", "the worker's connection closed")]
 
 
-def test_a_worker_that_timed_out_cannot_fail_the_attempt_of_the_next(bench, clock):
-    b = bench(AckRetry="10s")
+def test_a_worker_that_timed_out_cannot_fail_the_attempt_of_the_next(harness, clock):
+    b = harness(AckRetry="10s")
     b.publish("a")
     slow = b.connect().subscribe()
     held, slow.stalled = slow.take(), True
@@ -84,8 +84,8 @@ def test_a_worker_that_timed_out_cannot_fail_the_attempt_of_the_next(bench, cloc
     assert slow.nack(held, dead=True)["count"] == 0
 
 
-def test_dead_letters_are_redriven_by_key_with_fresh_attempts_or_purged(bench):
-    b = bench(MaxAttempts=1)
+def test_dead_letters_are_redriven_by_key_with_fresh_attempts_or_purged(harness):
+    b = harness(MaxAttempts=1)
     b.publish(*({"Key": name, "Payload": name} for name in "abc"))
     worker = b.connect().subscribe()
     worker.nack(worker.take())
@@ -95,8 +95,8 @@ def test_dead_letters_are_redriven_by_key_with_fresh_attempts_or_purged(bench):
     assert (b.counts(), b.topic()["bytes"]) == ({"acked": 1, "dropped": 2}, 0)
 
 
-def test_dead_letters_age_out(bench, clock):
-    b = bench(MaxAttempts=1, DeadTTL="1h")
+def test_dead_letters_age_out(harness, clock):
+    b = harness(MaxAttempts=1, DeadTTL="1h")
     b.publish("a")
     worker = b.connect().subscribe()
     worker.nack(worker.take())
@@ -108,8 +108,8 @@ def test_dead_letters_age_out(bench, clock):
     assert b.topic()["subscribers"]["s"]["drops"] == {"dead_ttl": 1}
 
 
-def test_dead_letters_are_listed_in_pages(bench):
-    b = bench(MaxAttempts=1)
+def test_dead_letters_are_listed_in_pages(harness):
+    b = harness(MaxAttempts=1)
     b.publish(*"abcde")
     worker = b.connect().subscribe()
     worker.nack(worker.take())
@@ -118,8 +118,8 @@ def test_dead_letters_are_listed_in_pages(bench):
     assert (payloads(first["messages"] + rest["messages"]), "next" in rest) == (list("abcde"), False)
 
 
-def test_a_newer_version_replaces_a_dead_one_and_starts_afresh(bench):
-    b = bench(Dedupe=True, MaxAttempts=1)
+def test_a_newer_version_replaces_a_dead_one_and_starts_afresh(harness):
+    b = harness(Dedupe=True, MaxAttempts=1)
     b.publish({"Key": "k", "Payload": "old"})
     worker = b.connect().subscribe()
     worker.nack(worker.take())
@@ -130,7 +130,7 @@ def test_a_newer_version_replaces_a_dead_one_and_starts_afresh(bench):
 
 def test_a_hundred_thousand_retries_do_not_grow_the_store():
     clock = HandClock()
-    b = Bench(one_queue({"RetryDelays": ["0s", "1s", "0s"]}), clock=clock)
+    b = EngineHarness(one_queue({"RetryDelays": ["0s", "1s", "0s"]}), clock=clock)
     b.publish("x" * 1000)
     worker, sizes = b.connect().subscribe(), []
     for retries in (10, 100_000):

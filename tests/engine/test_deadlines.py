@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.engine.bench import Bench, HandClock, one_queue
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import payloads
 
 DAY_S = 86_400
 
 
-def test_a_waiting_message_expires_with_no_subscriber_there(bench, clock):
-    b = bench(Expire=True)
+def test_a_waiting_message_expires_with_no_subscriber_there(harness, clock):
+    b = harness(Expire=True)
     b.publish({"Payload": "brief", "Expires": b.instant(10)}, "lasting")
     b.restart()
     clock.tick(9)
@@ -20,21 +20,21 @@ def test_a_waiting_message_expires_with_no_subscriber_there(bench, clock):
     assert payloads(b.connect().subscribe().drain()) == ["lasting"]
 
 
-def test_a_message_that_has_expired_on_arrival_is_never_delivered(bench):
-    b = bench(Expire=True)
+def test_a_message_that_has_expired_on_arrival_is_never_delivered(harness):
+    b = harness(Expire=True)
     worker = b.connect().subscribe()
     b.publish({"Payload": "late", "Expires": b.instant(-1)})
     assert (worker.take(), b.counts()) == ([], {"expired": 1})
 
 
-def test_without_expire_the_time_is_passed_on_and_ignored(bench):
-    b = bench()
+def test_without_expire_the_time_is_passed_on_and_ignored(harness):
+    b = harness()
     b.publish({"Payload": "late", "Expires": "2001-02-03T04:05:06.123456789+01:00"})
     assert b.connect().subscribe().take()[0]["Expires"] == "2001-02-03T04:05:06.123456789+01:00"
 
 
-def test_a_message_that_expires_in_flight_frees_its_slot(bench, clock):
-    b = bench({"BatchSize": 1}, Expire=True)
+def test_a_message_that_expires_in_flight_frees_its_slot(harness, clock):
+    b = harness({"BatchSize": 1}, Expire=True)
     b.publish({"Payload": "brief", "Expires": b.instant(10)}, "next")
     worker = b.connect().subscribe()
     assert payloads(worker.take()) == ["brief"]
@@ -42,8 +42,8 @@ def test_a_message_that_expires_in_flight_frees_its_slot(bench, clock):
     assert payloads(worker.take()) == ["next"]
 
 
-def test_what_is_not_acked_in_time_is_sent_again(bench, clock):
-    b = bench(AckRetry="5m")
+def test_what_is_not_acked_in_time_is_sent_again(harness, clock):
+    b = harness(AckRetry="5m")
     b.publish("acked", "forgotten")
     worker = b.connect().subscribe()
     worker.ack(worker.take()[:1])
@@ -53,8 +53,8 @@ def test_what_is_not_acked_in_time_is_sent_again(bench, clock):
     assert [(message["Payload"], message["Attempt"]) for message in worker.take()] == [("forgotten", 2)]
 
 
-def test_without_ack_retry_nothing_is_sent_again(bench, clock):
-    b = bench()
+def test_without_ack_retry_nothing_is_sent_again(harness, clock):
+    b = harness()
     b.publish("a")
     worker = b.connect().subscribe()
     worker.take()
@@ -62,8 +62,8 @@ def test_without_ack_retry_nothing_is_sent_again(bench, clock):
     assert (worker.take(), b.engine.sleep_ns()) == ([], None)
 
 
-def test_extend_restarts_the_timer_of_the_named_messages_alone(bench, clock):
-    b = bench({"MaxInFlight": 10}, AckRetry="10s")
+def test_extend_restarts_the_timer_of_the_named_messages_alone(harness, clock):
+    b = harness({"MaxInFlight": 10}, AckRetry="10s")
     b.publish("slow", "forgotten")
     worker = b.connect().subscribe()
     worker.take()
@@ -78,7 +78,7 @@ def test_extend_restarts_the_timer_of_the_named_messages_alone(bench, clock):
 @pytest.mark.parametrize("jump_s", [DAY_S, -DAY_S])
 def test_setting_the_system_clock_neither_fires_nor_stalls_an_ack_timeout(store, jump_s):
     clock = HandClock()
-    b = Bench(one_queue({"AckRetry": "10s"}), store, clock)
+    b = EngineHarness(one_queue({"AckRetry": "10s"}), store, clock)
     b.publish("a")
     worker = b.connect().subscribe()
     worker.take()
@@ -89,8 +89,8 @@ def test_setting_the_system_clock_neither_fires_nor_stalls_an_ack_timeout(store,
     assert payloads(worker.take()) == ["a"]
 
 
-def test_a_delay_keeps_its_due_time_over_a_restart(bench, clock):
-    b = bench()
+def test_a_delay_keeps_its_due_time_over_a_restart(harness, clock):
+    b = harness()
     b.publish({"Payload": "later", "Delay": "1h"}, {"Payload": "soon", "Delay": "1m"})
     clock.tick(59)
     b.restart()
@@ -102,8 +102,8 @@ def test_a_delay_keeps_its_due_time_over_a_restart(bench, clock):
     assert payloads(worker.drain()) == ["later"]
 
 
-def test_the_delay_of_a_message_overrides_the_subscribers(bench, clock):
-    b = bench({"Delay": "1m"})
+def test_the_delay_of_a_message_overrides_the_subscribers(harness, clock):
+    b = harness({"Delay": "1m"})
     b.publish("default", {"Payload": "now", "Delay": "0s"})
     worker = b.connect().subscribe()
     assert payloads(worker.drain()) == ["now"]
@@ -111,34 +111,34 @@ def test_the_delay_of_a_message_overrides_the_subscribers(bench, clock):
     assert payloads(worker.drain()) == ["default"]
 
 
-def test_many_timers_that_are_due_at_once_ring_in_slices(bench, clock):
-    b = bench({"BatchSize": 500})
+def test_many_timers_that_are_due_at_once_ring_in_slices(harness, clock):
+    b = harness({"BatchSize": 500})
     b.publish(*({"Payload": str(number), "Delay": "1s"} for number in range(2000)))
     clock.tick(2)
     b.turn()
-    assert 0 < b.engine.state.catalog.queues_of("s")[0].backlog.ready_count() < 2000
+    assert 0 < b.engine.state.catalog.queues_of("s")[0].store.ready_count() < 2000
     b.settle()
     assert payloads(b.connect().subscribe().drain()) == list(map(str, range(2000)))
 
 
-def test_a_delayed_message_may_expire_before_it_is_due(bench, clock):
-    b = bench(Expire=True)
+def test_a_delayed_message_may_expire_before_it_is_due(harness, clock):
+    b = harness(Expire=True)
     b.publish({"Payload": "a", "Delay": "1h", "Expires": b.instant(10)})
     clock.tick(11)
     b.settle()
     assert b.counts() == {"expired": 1}
 
 
-def test_a_newer_version_keeps_the_earlier_due_time(bench, clock):
-    b = bench(Dedupe=True)
+def test_a_newer_version_keeps_the_earlier_due_time(harness, clock):
+    b = harness(Dedupe=True)
     b.publish({"Key": "k", "Payload": "old", "Delay": "1m"})
     b.publish({"Key": "k", "Payload": "new", "Delay": "1h"})
     clock.tick(61)
     assert payloads(b.connect().subscribe().drain()) == ["new"]
 
 
-def test_a_version_that_has_expired_on_arrival_still_replaces_the_older(bench):
-    b = bench(Dedupe=True, Expire=True)
+def test_a_version_that_has_expired_on_arrival_still_replaces_the_older(harness):
+    b = harness(Dedupe=True, Expire=True)
     b.publish({"Key": "k", "Payload": "ban"}, {"Key": "k", "Payload": "over", "Expires": b.instant(-1)})
     assert (b.counts(), b.topic()["bytes"]) == ({"replaced": 1, "expired": 1}, 0)
     b.publish({"Key": "k", "Payload": "again"})

@@ -5,14 +5,14 @@ from random import Random
 import pytest
 
 from ppmq.backup.verifying import verify
-from ppmq.engine import dedupe
+from ppmq.engine.queue import dedupe
 from ppmq.storage.memory import MemoryStore
-from tests.engine.bench import Bench, one_queue
+from tests.engine.harness import EngineHarness, one_queue
 from tests.rig import keyed, payloads
 
 
-def test_a_newer_version_takes_the_place_of_a_waiting_one(bench):
-    b = bench(Dedupe=True)
+def test_a_newer_version_takes_the_place_of_a_waiting_one(harness):
+    b = harness(Dedupe=True)
     b.publish(keyed("a", "old"), keyed("b", "b"))
     b.restart()
     b.publish(keyed("a", "new"), keyed("a", "newest"))
@@ -21,15 +21,15 @@ def test_a_newer_version_takes_the_place_of_a_waiting_one(bench):
 
 
 @pytest.mark.parametrize(("priority", "order"), [(0, "uKab"), (2, "uaKb")])
-def test_a_more_urgent_version_moves_up_and_a_less_urgent_one_stays(bench, priority, order):
-    b = bench(Dedupe=True, Priorities=3)
+def test_a_more_urgent_version_moves_up_and_a_less_urgent_one_stays(harness, priority, order):
+    b = harness(Dedupe=True, Priorities=3)
     b.publish(keyed("a", "a", 1), keyed("k", "k", 1), keyed("b", "b", 1), keyed("u", "u"))
     b.publish(keyed("k", "K", priority))
     assert payloads(b.connect().subscribe().drain()) == list(order)
 
 
-def test_an_old_ack_cannot_swallow_the_new_version_of_a_key_in_flight(bench):
-    b = bench({"MaxInFlight": 10}, Dedupe=True)
+def test_an_old_ack_cannot_swallow_the_new_version_of_a_key_in_flight(harness):
+    b = harness({"MaxInFlight": 10}, Dedupe=True)
     b.publish(keyed("k", "old"))
     worker = b.connect().subscribe()
     worker.take()
@@ -39,8 +39,8 @@ def test_an_old_ack_cannot_swallow_the_new_version_of_a_key_in_flight(bench):
     assert payloads(worker.take()) == ["new"]
 
 
-def test_keys_in_flight_hold_back_none_of_their_neighbours(bench):
-    b = bench({"MaxInFlight": 20}, Dedupe=True)
+def test_keys_in_flight_hold_back_none_of_their_neighbours(harness):
+    b = harness({"MaxInFlight": 20}, Dedupe=True)
     worker = b.connect().subscribe()
     b.publish(keyed("b", "old"), keyed("d", "old"))
     old = worker.take()
@@ -50,8 +50,8 @@ def test_keys_in_flight_hold_back_none_of_their_neighbours(bench):
     assert payloads(worker.take()) == list("bd")
 
 
-def test_a_replaced_version_is_not_retried(bench):
-    b = bench(Dedupe=True)
+def test_a_replaced_version_is_not_retried(harness):
+    b = harness(Dedupe=True)
     b.publish(keyed("k", "old"))
     worker = b.connect().subscribe()
     old = worker.take()
@@ -61,8 +61,8 @@ def test_a_replaced_version_is_not_retried(bench):
     assert b.counts() == {"acked": 1, "replaced": 1}
 
 
-def test_a_key_in_flight_waits_for_its_ack_although_dedupe_was_switched_on_meanwhile(bench):
-    b = bench({"MaxInFlight": 10})
+def test_a_key_in_flight_waits_for_its_ack_although_dedupe_was_switched_on_meanwhile(harness):
+    b = harness({"MaxInFlight": 10})
     b.publish("made")
     [made] = b.connect().subscribe().take()
     b.settings = one_queue({"Dedupe": True}, {"MaxInFlight": 10})
@@ -75,8 +75,8 @@ def test_a_key_in_flight_waits_for_its_ack_although_dedupe_was_switched_on_meanw
     assert payloads(worker.take()) == ["given"]
 
 
-def test_a_key_is_new_again_once_its_whole_delivery_is_acknowledged(bench):
-    b = bench(Dedupe=True)
+def test_a_key_is_new_again_once_its_whole_delivery_is_acknowledged(harness):
+    b = harness(Dedupe=True)
     worker = b.connect().subscribe()
     for payload in ("first", "second"):
         b.publish(*(keyed(key, payload) for key in "abcdefgh"))
@@ -94,7 +94,7 @@ class WatchedStore(MemoryStore):
 
 
 def test_new_keys_are_looked_up_in_the_store_only_from_a_restart_until_the_queue_is_empty():
-    b = Bench(one_queue({"Dedupe": True}), WatchedStore())
+    b = EngineHarness(one_queue({"Dedupe": True}), WatchedStore())
 
     def reads(batch):
         b.store.key_reads = 0
@@ -111,7 +111,7 @@ def test_new_keys_are_looked_up_in_the_store_only_from_a_restart_until_the_queue
 @pytest.mark.parametrize("slots", [1, 4, 256])
 def test_a_crowded_tally_misses_no_repeat(monkeypatch, slots):
     monkeypatch.setattr(dedupe, "_SLOTS", slots)
-    b, random = Bench(one_queue({"Dedupe": True}, {"BatchSize": 100})), Random(slots)
+    b, random = EngineHarness(one_queue({"Dedupe": True}, {"BatchSize": 100})), Random(slots)
     for turn in range(4):
         waiting = {}
         for most in (700, 150, 150):

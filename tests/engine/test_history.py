@@ -12,8 +12,8 @@ def kept(b):
     return payloads(history(b.admin)["messages"])
 
 
-def test_history_keeps_the_latest_by_size_after_acks_and_over_a_restart(bench):
-    b = bench(History={"Size": 3})
+def test_history_keeps_the_latest_by_size_after_acks_and_over_a_restart(harness):
+    b = harness(History={"Size": 3})
     b.publish(*"abcde")
     assert len(b.connect().subscribe().drain()) == 5
     b.restart()
@@ -21,8 +21,8 @@ def test_history_keeps_the_latest_by_size_after_acks_and_over_a_restart(bench):
     assert kept(b) == list("def")
 
 
-def test_history_ages_out_by_itself_also_while_the_daemon_is_down(bench, clock):
-    b = bench(History={"TTL": "1m"})
+def test_history_ages_out_by_itself_also_while_the_daemon_is_down(harness, clock):
+    b = harness(History={"TTL": "1m"})
     for payload in "abc":
         b.publish(payload)
         clock.tick(20)
@@ -35,8 +35,8 @@ def test_history_ages_out_by_itself_also_while_the_daemon_is_down(bench, clock):
     assert (b.topic()["history"], b.topic()["bytes"], b.topic()["offset"]) == (0, 0, 3)
 
 
-def test_history_has_every_message_as_published_whatever_the_queue_did(bench):
-    b = bench(History={"Size": 9}, Dedupe=True, Priorities=2, Expire=True)
+def test_history_has_every_message_as_published_whatever_the_queue_did(harness):
+    b = harness(History={"Size": 9}, Dedupe=True, Priorities=2, Expire=True)
     late = {"Key": "k", "Payload": "a", "Priority": 1, "Tags": {"x": "y"}, "Delay": "1h"}
     b.publish(
         late,
@@ -53,8 +53,8 @@ def test_history_has_every_message_as_published_whatever_the_queue_did(bench):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("limit", "route"), [(None, "#"), (70, "#"), (7, "odd"), (None, "odd")])
-def test_pages_join_into_the_whole_history(bench, reverse, limit, route):
-    b, seen, since, pages = bench(History={"Size": 500}), [], None, 0
+def test_pages_join_into_the_whole_history(harness, reverse, limit, route):
+    b, seen, since, pages = harness(History={"Size": 500}), [], None, 0
     for start in range(1, 601, 100):
         b.publish(*({"Payload": "x" * 5000, "RouteKey": "odd" * (n % 2)} for n in range(start, start + 100)))
     while pages == 0 or since:
@@ -65,16 +65,16 @@ def test_pages_join_into_the_whole_history(bench, reverse, limit, route):
     assert seen == sorted(range(101, 601, 1 if route == "#" else 2), reverse=reverse)
 
 
-def test_a_limit_counts_only_what_the_reader_gets(bench):
-    b = bench(History={"Size": 99})
+def test_a_limit_counts_only_what_the_reader_gets(harness):
+    b = harness(History={"Size": 99})
     b.publish(*({"Payload": key, "RouteKey": key} for key in "abbbabbba"))
     page = history(b.connect(reader("t/#", deny=("t/b",))), limit=2)
     assert (offsets(page["messages"]), page["last"], page["more"]) == ([1, 5], 5, True)
     assert history(b.connect(reader("other/#")))["code"] == "denied"
 
 
-def test_a_position_outside_the_history_or_of_another_epoch_is_lost(bench):
-    b = bench(History={"Size": 2})
+def test_a_position_outside_the_history_or_of_another_epoch_is_lost(harness):
+    b = harness(History={"Size": 2})
     b.publish(*"abcd")
     codes = [history(b.admin, since={"offset": n}).get("code") for n in (-1, 1, 2, 4, 5)]
     assert codes == ["position_lost", "position_lost", None, None, "position_lost"]
@@ -83,8 +83,8 @@ def test_a_position_outside_the_history_or_of_another_epoch_is_lost(bench):
     assert (position["offset"], position["first"], position["messages"]) == (4, 3, [])
 
 
-def test_forget_needs_admin_and_leaves_queues_offsets_and_the_epoch(bench):
-    b = bench(History={"Size": 9})
+def test_forget_needs_admin_and_leaves_queues_offsets_and_the_epoch(harness):
+    b = harness(History={"Size": 9})
     epoch = b.publish("a", "b")["epoch"]
     assert b.connect(reader("#")).ask(command="FORGET", topic="t")["code"] == "denied"
     b.admin.ok(command="FORGET", topic="t")
@@ -96,8 +96,8 @@ def test_forget_needs_admin_and_leaves_queues_offsets_and_the_epoch(bench):
     assert kept(b) == ["c"]
 
 
-def test_a_publish_may_ask_for_less_history_but_not_for_more(bench, clock):
-    b = bench(History={"Size": 5, "TTL": "1h"})
+def test_a_publish_may_ask_for_less_history_but_not_for_more(harness, clock):
+    b = harness(History={"Size": 5, "TTL": "1h"})
     b.publish(*"abcd", history={"size": 2, "ttl": "1s"})
     assert kept(b) == ["c", "d"]
     clock.tick(2)
@@ -106,8 +106,8 @@ def test_a_publish_may_ask_for_less_history_but_not_for_more(bench, clock):
         assert b.admin.ask(topic="t", messages=[{}], **wish)["code"] == "invalid"
 
 
-def test_a_publish_may_shorten_its_idempotency(bench, clock):
-    b, message = bench(), {"IdempotencyKey": "k"}
+def test_a_publish_may_shorten_its_idempotency(harness, clock):
+    b, message = harness(), {"IdempotencyKey": "k"}
     b.publish(message, idempotency_ttl="2s")
     assert b.publish(message)["duplicates"] == [0]
     clock.tick(3)

@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from msgspec import structs
 
 from ppmq.config.settings import Binding
-from ppmq.engine import keys
-from tests.engine.bench import Bench, HandClock, one_queue
+from ppmq.engine.core import keys
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.engine.model import ModelQueue
 
 BATCH, WINDOW = 3, 4
@@ -67,14 +67,14 @@ class Machine(RuleBasedStateMachine):
             subscribers=(subscriber, structs.replace(subscriber, name="r")),
             topics=(structs.replace(topic, subscribers=(Binding("s"), Binding("r", "r"))),),
         )
-        self.bench = Bench(config, clock=HandClock())
+        self.harness = EngineHarness(config, clock=HandClock())
         self.rules, self.now = rules, 100
         self.queues = {name: ModelQueue(rules) for name in NAMES}
         self.workers, self.prepared, self.transactions, self.cursor = {}, {}, 0, None
         self.log = ["filler"] * first_offset  # so that pages end among the test's messages
         if first_offset:
-            self.bench.publish(*self.log)
-            self.bench.admin.ok(command="PURGE", topic="t", subscriber="s")
+            self.harness.publish(*self.log)
+            self.harness.admin.ok(command="PURGE", topic="t", subscriber="s")
             self.queues["s"].ended["dropped"] = first_offset
 
     def wire(self, batch):
@@ -84,7 +84,7 @@ class Machine(RuleBasedStateMachine):
                 "Payload": "x" * size,
                 "Priority": priority,
                 "Delay": f"{delay}s" if delay else None,
-                "Expires": self.bench.instant(ttl) if ttl else None,
+                "Expires": self.harness.instant(ttl) if ttl else None,
                 "RouteKey": route or None,
             }
             for key, priority, delay, ttl, route, size in batch
@@ -104,13 +104,13 @@ class Machine(RuleBasedStateMachine):
 
     @rule(batch=batches)
     def publish(self, batch):
-        reply = self.bench.publish(*self.wire(batch))
+        reply = self.harness.publish(*self.wire(batch))
         assert reply["offsets"] == list(range(len(self.log) + 1, len(self.log) + len(batch) + 1))
         self.enter(batch)
 
     @rule(batch=batches)
     def publish_and_be_killed_before_the_commit(self, batch):
-        self.bench.admin.tell(topic="t", messages=self.wire(batch))
+        self.harness.admin.tell(topic="t", messages=self.wire(batch))
         self.kill()
 
     @rule(batch=batches)
@@ -118,7 +118,7 @@ class Machine(RuleBasedStateMachine):
         batch = [(key, priority, delay, 0, route, size) for key, priority, delay, _, route, size in batch]
         self.transactions += 1
         self.prepared[str(self.transactions)] = batch
-        self.bench.admin.ok(
+        self.harness.admin.ok(
             command="PREPARE", transaction=str(self.transactions), topic="t", messages=self.wire(batch)
         )
 
@@ -126,13 +126,13 @@ class Machine(RuleBasedStateMachine):
     @rule(commit=st.booleans())
     def decide(self, commit):
         name, batch = self.prepared.popitem()
-        self.bench.admin.ok(command="COMMIT" if commit else "ROLLBACK", transaction=name)
+        self.harness.admin.ok(command="COMMIT" if commit else "ROLLBACK", transaction=name)
         self.enter(batch if commit else [])
 
     @rule(worker=workers)
     def subscribe(self, worker):
         if worker not in self.workers:
-            self.workers[worker] = self.bench.connect().subscribe("t", NAMES[worker // 2])
+            self.workers[worker] = self.harness.connect().subscribe("t", NAMES[worker // 2])
 
     @rule(worker=workers, mask=picks, by_key=st.booleans())
     def ack(self, worker, mask, by_key):
@@ -171,7 +171,7 @@ class Machine(RuleBasedStateMachine):
     def purge(self, name, dead):
         queue, states = self.queues[name], ["dead"] if dead else ["ready", "delayed"]
         doomed = [item for item in queue.items if item.state in states]
-        assert self.bench.admin.ok(command="PURGE", topic="t", subscriber=name, dead=dead)["count"] == len(
+        assert self.harness.admin.ok(command="PURGE", topic="t", subscriber=name, dead=dead)["count"] == len(
             doomed
         )
         for item in doomed:
@@ -180,14 +180,14 @@ class Machine(RuleBasedStateMachine):
     @rule(name=st.sampled_from(NAMES))
     def redrive(self, name):
         queue = self.queues[name]
-        self.bench.admin.ok(command="REDRIVE", topic="t", subscriber=name)
+        self.harness.admin.ok(command="REDRIVE", topic="t", subscriber=name)
         for item in queue.items:
             if item.state == "dead":
                 queue.redrive(item)
 
     @rule(count=st.integers(0, 8))
     def read_by_cursor(self, count):
-        ask, where = self.bench.admin.ok, {"topic": "t", "cursor": "c"}
+        ask, where = self.harness.admin.ok, {"topic": "t", "cursor": "c"}
         if self.cursor is None:
             self.cursor = ask(command="DECLARE", **where)["offset"]
         page = ask(command="READ", topic="t", since={"offset": self.cursor}, limit=count)["messages"]
@@ -202,8 +202,8 @@ class Machine(RuleBasedStateMachine):
         for caller in self.workers.values():
             caller.stalled = True
         self.now += 1
-        self.bench.clock.tick(1)
-        self.bench.settle()
+        self.harness.clock.tick(1)
+        self.harness.settle()
         for queue in self.queues.values():
             queue.pass_time(self.now)
         for caller in self.workers.values():
@@ -211,7 +211,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def kill(self):
-        self.bench.restart()
+        self.harness.restart()
         self.workers.clear()
         for queue in self.queues.values():
             queue.restart()
@@ -221,7 +221,7 @@ class Machine(RuleBasedStateMachine):
         for name, queue in self.queues.items():
             callers = [caller for worker, caller in self.workers.items() if NAMES[worker // 2] == name]
             self.follow_deliveries(queue, callers)
-            assert self.bench.counts("t", name) == queue.counts()
+            assert self.harness.counts("t", name) == queue.counts()
             if waiting := queue.deliverable():
                 for held in map(queue.held_by, callers):
                     # It may wait to take a suspect alone, or because it holds one.
@@ -246,10 +246,10 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         """Once nothing holds them, no message and no key about one is left."""
-        if not hasattr(self, "bench"):
+        if not hasattr(self, "harness"):
             return
         self.kill()
-        ask = self.bench.admin.ok
+        ask = self.harness.admin.ok
         for name in self.prepared:
             ask(command="ROLLBACK", transaction=name)
         for name in NAMES:
@@ -257,9 +257,9 @@ class Machine(RuleBasedStateMachine):
             ask(command="PURGE", topic="t", subscriber=name, dead=True)
         if self.cursor is not None:
             ask(command="DELETE", topic="t", cursor="c")
-        assert self.bench.topic()["bytes"] == 0
+        assert self.harness.topic()["bytes"] == 0
         owned = {
-            key[len(keys.owned(0)) :] for key in self.bench.stored() if key.startswith(keys.owned(0)[:1])
+            key[len(keys.owned(0)) :] for key in self.harness.stored() if key.startswith(keys.owned(0)[:1])
         }
         assert owned <= {keys.STATE, keys.CURSORS, keys.end(keys.LANES)}
 

@@ -1,11 +1,11 @@
-from ppmq.engine.access import Access
+from ppmq.engine.core.access import Access
 from tests.rig import payloads
 
 QUEUE = {"topic": "t", "subscriber": "s"}
 
 
-def test_a_pause_lasts_over_a_restart_and_holds_back_only_deliveries(bench):
-    b = bench()
+def test_a_pause_lasts_over_a_restart_and_holds_back_only_deliveries(harness):
+    b = harness()
     b.publish("a")
     worker = b.connect().subscribe()
     b.admin.ok(command="PAUSE", **QUEUE)
@@ -19,8 +19,8 @@ def test_a_pause_lasts_over_a_restart_and_holds_back_only_deliveries(bench):
     assert payloads(worker.take()) == ["b"]
 
 
-def test_a_paused_subscriber_is_not_dialled(bench):
-    b = bench(subscriber={"Socket": "/nonexistent/s"})
+def test_a_paused_subscriber_is_not_dialled(harness):
+    b = harness(subscriber={"Socket": "/nonexistent/s"})
     b.admin.ok(command="PAUSE", **QUEUE)
     b.publish("a")
     assert b.demanded == []
@@ -28,8 +28,8 @@ def test_a_paused_subscriber_is_not_dialled(bench):
     assert "s" in b.demanded
 
 
-def test_one_name_stands_for_all_of_its_queues(bench):
-    b = bench()
+def test_one_name_stands_for_all_of_its_queues(harness):
+    b = harness()
     b.admin.ok(command="DECLARE", topic="t", subscriber="other")
     b.admin.ok(command="DECLARE", topic="u", subscriber="s")
 
@@ -43,8 +43,8 @@ def test_one_name_stands_for_all_of_its_queues(bench):
     assert paused() == {("u", "s")}
 
 
-def test_it_needs_admin_and_a_queue(bench):
-    b = bench()
+def test_it_needs_admin_and_a_queue(harness):
+    b = harness()
     assert b.connect(Access("w", subscribers=("s",))).ask(command="PAUSE", **QUEUE)["code"] == "denied"
     assert b.admin.ask(command="PAUSE", subscriber="typo")["code"] == "unknown_subscriber"
     assert b.admin.ask(command="PAUSE")["code"] == "invalid"

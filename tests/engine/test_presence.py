@@ -24,8 +24,8 @@ def test_only_those_who_ask_hear_of_joins_and_leaves_by_name_or_filter(store, cl
     assert (heard(deaf), present(b, "chat/red")) == ([], ["deaf", "host"])
 
 
-def test_a_connection_is_present_from_its_first_watch_to_its_last(bench):
-    b = bench()
+def test_a_connection_is_present_from_its_first_watch_to_its_last(harness):
+    b = harness()
     host, guest = watcher(b, presence=True, info="host"), watcher(b, route="a", info="guest")
     guest.ok(command="WATCH", topic="t", route="b", info="guest")
     guest.ok(command="WATCH", topic="+", info="guest")
@@ -46,8 +46,8 @@ def test_presence_shows_nothing_of_topics_that_either_side_may_not_read(store, c
     assert outsider.ask(command="PRESENCE", topic="chat/secret")["code"] == "denied"
 
 
-def test_a_listener_that_missed_a_join_is_told_that_it_lost_its_place(bench):
-    b = bench()
+def test_a_listener_that_missed_a_join_is_told_that_it_lost_its_place(harness):
+    b = harness()
     host = watcher(b, presence=True)
     host.stalled = True
     watcher(b)
@@ -55,8 +55,8 @@ def test_a_listener_that_missed_a_join_is_told_that_it_lost_its_place(bench):
     assert heard(host) == [("position_lost", "t")]
 
 
-def test_asking_again_is_news_only_with_other_info(bench):
-    b = bench()
+def test_asking_again_is_news_only_with_other_info(harness):
+    b = harness()
     host, guest = watcher(b, presence=True), watcher(b, info="guest")
     guest.ok(command="WATCH", topic="t", info="guest", since={"offset": 0})
     assert heard(host) == [("join", "guest")]
@@ -64,16 +64,16 @@ def test_asking_again_is_news_only_with_other_info(bench):
     assert heard(host) == [("leave", "guest"), ("join", "renamed")]
 
 
-def test_a_second_route_of_one_filter_is_no_news(bench):
-    b = bench()
+def test_a_second_route_of_one_filter_is_no_news(harness):
+    b = harness()
     host, guest = watcher(b, "#", presence=True), watcher(b, "+", route="a", info="guest")
     guest.ok(command="WATCH", topic="+", route="b", info="guest")
     guest.ok(command="UNWATCH", topic="+", route="b")
     assert heard(host) == [("join", "guest")]
 
 
-def test_a_crowd_that_comes_at_once_is_told_as_a_lost_place_and_asking_again_settles_it(bench):
-    b = bench()
+def test_a_crowd_that_comes_at_once_is_told_as_a_lost_place_and_asking_again_settles_it(harness):
+    b = harness()
     crowd = [b.connect() for _ in range(400)]
     for caller in crowd:
         caller.tell(command="WATCH", topic="t", presence=True)

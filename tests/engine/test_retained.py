@@ -9,8 +9,8 @@ def value(key, payload, **fields):
     return {"RouteKey": key, "Payload": payload, "Retain": True, **fields}
 
 
-def test_an_agent_that_starts_empty_gets_the_bans_in_force_then_changes_and_expiries(bench, clock):
-    b = bench(Expire=True)
+def test_an_agent_that_starts_empty_gets_the_bans_in_force_then_changes_and_expiries(harness, clock):
+    b = harness(Expire=True)
     b.publish(value("a", "old"), value("b", "lapsed", Expires=b.instant(5)), {"Payload": "no value"})
     b.publish(
         value("a", "new"), value("c", "x" * 5000, Expires=b.instant(60)), value("d", "d"), value("d", "")
@@ -26,8 +26,8 @@ def test_an_agent_that_starts_empty_gets_the_bans_in_force_then_changes_and_expi
     assert (heard(plain), b.topic()["retained"]) == ([""], 0)
 
 
-def test_a_renewed_value_keeps_only_its_new_expiry(bench, clock):
-    b = bench(Expire=True)
+def test_a_renewed_value_keeps_only_its_new_expiry(harness, clock):
+    b = harness(Expire=True)
     b.publish(value("a", "first", Expires=b.instant(5)))
     b.publish(value("a", "renewed", Expires=b.instant(60)))
     clock.tick(10)
@@ -46,8 +46,8 @@ def test_a_dashboard_opens_with_the_last_reading_of_each_sensor_that_it_asks_for
     assert heard(watcher(b, "#", route="heat", retained=True)) == ["yard", ("end", "#")]
 
 
-def test_a_removal_that_a_lagging_watcher_missed_is_a_lost_position(bench):
-    b = bench(History={"Size": 9})
+def test_a_removal_that_a_lagging_watcher_missed_is_a_lost_position(harness):
+    b = harness(History={"Size": 9})
     slow = watcher(b, retained=True)
     b.publish(value("a", "ban"))
     slow.stalled = True
@@ -57,8 +57,8 @@ def test_a_removal_that_a_lagging_watcher_missed_is_a_lost_position(bench):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_changes_in_the_middle_of_a_long_listing_leave_the_right_values(bench, seed):
-    b, chance, mirror = bench(), random.Random(seed), {}
+def test_changes_in_the_middle_of_a_long_listing_leave_the_right_values(harness, seed):
+    b, chance, mirror = harness(), random.Random(seed), {}
     truth = {f"k{n}": "x" * 2000 for n in range(600)}
     b.publish(*(value(*pair) for pair in truth.items()))
     agent = b.connect()
@@ -76,8 +76,8 @@ def test_changes_in_the_middle_of_a_long_listing_leave_the_right_values(bench, s
     assert mirror == {key: payload for key, payload in truth.items() if payload}
 
 
-def test_a_value_that_is_set_and_cleared_in_one_frame_is_told_as_removed(bench):
-    b = bench()
+def test_a_value_that_is_set_and_cleared_in_one_frame_is_told_as_removed(harness):
+    b = harness()
     agent = watcher(b, retained=True)
     b.publish(value("a", "ban"), value("a", ""))
     assert heard(agent) == [("end", "t"), "ban", "", ("cleared", "a")]

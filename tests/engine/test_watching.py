@@ -33,8 +33,8 @@ def test_filters_choose_by_topic_and_route_and_each_frame_names_the_real_topic(s
     assert (heard(narrow), b.admin.ok(command="STATS")["watches"]) == ([], 0)
 
 
-def test_a_watcher_gets_nothing_before_the_commit_and_nothing_from_before_its_watch(bench):
-    b = bench()
+def test_a_watcher_gets_nothing_before_the_commit_and_nothing_from_before_its_watch(harness):
+    b = harness()
     early, late = watcher(b), b.connect()
     b.admin.tell(topic="t", messages=[{"Payload": "a"}])
     assert late.tell(command="WATCH", topic="t")["offset"] == 1
@@ -44,8 +44,8 @@ def test_a_watcher_gets_nothing_before_the_commit_and_nothing_from_before_its_wa
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_order_of_stalls_publishes_and_new_watches_leaves_a_gap_or_repeat(bench, seed):
-    b, chance, top, starts = bench(History=KEPT), random.Random(seed), 0, {}
+def test_no_order_of_stalls_publishes_and_new_watches_leaves_a_gap_or_repeat(harness, seed):
+    b, chance, top, starts = harness(History=KEPT), random.Random(seed), 0, {}
     for _ in range(150):
         match chance.randrange(5):
             case 0 if len(starts) < 20:
@@ -66,8 +66,8 @@ def test_no_order_of_stalls_publishes_and_new_watches_leaves_a_gap_or_repeat(ben
         assert offsets(caller.take()) == list(range(start + 1, top + 1))
 
 
-def test_a_watcher_that_reads_fast_gains_on_a_busy_publisher(bench):
-    b = bench(History=KEPT)
+def test_a_watcher_that_reads_fast_gains_on_a_busy_publisher(harness):
+    b = harness(History=KEPT)
     b.publish("missed")
     caller = b.connect()
     caller.tell(command="WATCH", topic="t", since={"offset": 0})
@@ -85,8 +85,8 @@ def test_one_who_may_only_read_makes_no_topic_by_watching_it(store, clock):
     assert heard(caller) == ["first"]
 
 
-def test_a_watch_that_is_asked_for_again_starts_afresh(bench):
-    b = bench(History=KEPT)
+def test_a_watch_that_is_asked_for_again_starts_afresh(harness):
+    b = harness(History=KEPT)
     caller = watcher(b, delta=True)
     b.publish(DOCUMENT)
     caller.ok(command="WATCH", topic="t", delta=True)
@@ -106,7 +106,7 @@ def test_a_watcher_that_lags_past_the_history_is_told_once_and_goes_on(store, cl
     for payload in "abc":
         b.publish(payload, topic="chat/red")
     b.publish("kept", topic="chat/blue")
-    assert (heard(slow), b.engine.runtime.watchers.owed) == ([], {})
+    assert (heard(slow), b.engine.state.watchers.index.catching_up) == ([], {})
     slow.read_on()
     b.publish("d", topic="chat/red")
     assert heard(slow) == [("position_lost", "chat/red"), "kept", "d"]
@@ -134,8 +134,8 @@ def test_a_watcher_that_lags_is_not_caught_up_from_another_epoch(store, clock):
     assert heard(slow) == [("position_lost", "chat/red")]
 
 
-def test_a_watch_outlives_an_engine_that_was_thrown_away_and_is_told(bench):
-    b = bench()
+def test_a_watch_outlives_an_engine_that_was_thrown_away_and_is_told(harness):
+    b = harness()
     caller = watcher(b, presence=True)
     b.engine = Engine(b.store, b.settings, b.clock, b)
     b.engine.connect(caller.client)
@@ -144,8 +144,8 @@ def test_a_watch_outlives_an_engine_that_was_thrown_away_and_is_told(bench):
     assert heard(caller) == [("position_lost", "t"), "a"]
 
 
-def test_permissions_hold_live_in_a_catch_up_and_for_current_values(bench):
-    b, access = bench(History=KEPT), reader("t/#", deny=("t/secret",))
+def test_permissions_hold_live_in_a_catch_up_and_for_current_values(harness):
+    b, access = harness(History=KEPT), reader("t/#", deny=("t/secret",))
     live = watcher(b, "#", access, delta=True)
     b.publish(*({**message, "Retain": True} for message in routed("secret", "open")))
     late, values = watcher(b, "t", access, since={"offset": 0}), watcher(b, "+", access, retained=True)
@@ -169,14 +169,14 @@ def test_permissions_hold_live_in_a_catch_up_and_for_current_values(bench):
         ({"topic": "$control"}, "denied"),
     ],
 )
-def test_a_bad_watch_is_refused_and_leaves_nothing(bench, fields, code):
-    b = bench()
+def test_a_bad_watch_is_refused_and_leaves_nothing(harness, fields, code):
+    b = harness()
     assert b.connect(reader("t/#")).ask(command="WATCH", **fields)["code"] == code
     assert b.admin.ok(command="STATS")["watches"] == 0
 
 
-def test_watches_are_bounded_but_one_may_still_be_replaced(bench):
-    b = bench(settings={"limits": Limits(watches=1)})
+def test_watches_are_bounded_but_one_may_still_be_replaced(harness):
+    b = harness(settings={"limits": Limits(watches=1)})
     caller = watcher(b)
     assert caller.ask(command="WATCH", topic="+")["code"] == "too_large"
     caller.ok(command="WATCH", topic="t")
@@ -184,8 +184,8 @@ def test_watches_are_bounded_but_one_may_still_be_replaced(bench):
     assert heard(caller) == ["once"]
 
 
-def test_a_delta_is_small_and_only_for_one_who_asked_and_has_its_base(bench):
-    b = bench()
+def test_a_delta_is_small_and_only_for_one_who_asked_and_has_its_base(harness):
+    b = harness()
     plain, early = watcher(b), watcher(b, delta=True)
     b.publish(DOCUMENT, {"Payload": "unlike" * 20, "RouteKey": "elsewhere"})
     late = watcher(b, delta=True)
@@ -196,8 +196,8 @@ def test_a_delta_is_small_and_only_for_one_who_asked_and_has_its_base(bench):
     assert heard(late) == heard(plain)[2:] == [DOCUMENT + "!", "short"]
 
 
-def test_bases_are_kept_until_the_last_watcher_of_deltas_has_left(bench):
-    b = bench()
+def test_bases_are_kept_until_the_last_watcher_of_deltas_has_left(harness):
+    b = harness()
     plain, first, last = watcher(b), watcher(b, delta=True), watcher(b, delta=True)
     tracemalloc.start()
     try:
@@ -213,8 +213,8 @@ def test_bases_are_kept_until_the_last_watcher_of_deltas_has_left(bench):
         tracemalloc.stop()
 
 
-def test_after_a_lag_the_next_live_payload_is_whole(bench):
-    b = bench(History=KEPT)
+def test_after_a_lag_the_next_live_payload_is_whole(harness):
+    b = harness(History=KEPT)
     steady, slow = watcher(b, delta=True), watcher(b, delta=True)
     for n in range(4):
         slow.stalled = n == 1
@@ -224,8 +224,8 @@ def test_after_a_lag_the_next_live_payload_is_whole(bench):
     assert ["Delta" in message for message in slow.take()] == [False, False, False, True]
 
 
-def test_the_rest_of_a_burst_goes_whole_and_is_still_the_base_of_what_follows(bench):
-    b = bench()
+def test_the_rest_of_a_burst_goes_whole_and_is_still_the_base_of_what_follows(harness):
+    b = harness()
     caller = watcher(b, delta=True)
     b.publish(*[DOCUMENT[:200]] * 2100)
     b.publish(DOCUMENT[:200])
@@ -233,8 +233,8 @@ def test_the_rest_of_a_burst_goes_whole_and_is_still_the_base_of_what_follows(be
     assert bases == [None, *range(1, 2001), *[None] * 99, 2100]
 
 
-def test_control_needs_admin_and_no_wildcard_reaches_it(bench):
-    b = bench()
+def test_control_needs_admin_and_no_wildcard_reaches_it(harness):
+    b = harness()
     named, wide = watcher(b, "$control"), watcher(b, "#")
     assert b.connect(reader("#")).ask(command="CONTROL", payload="x")["code"] == "denied"
     assert b.admin.ask(command="WATCH", topic="$control", retained=True)["code"] == "invalid"
@@ -243,8 +243,8 @@ def test_control_needs_admin_and_no_wildcard_reaches_it(bench):
     assert (heard(named), heard(wide)) == (["all", "one"], [])
 
 
-def test_the_built_in_topic_is_watched_by_name_and_by_no_wildcard(bench):
-    b = bench()
+def test_the_built_in_topic_is_watched_by_name_and_by_no_wildcard(harness):
+    b = harness()
     named, wide = watcher(b, "$mqtt", reader("open/#")), watcher(b, "#")
     b.admin.ok(command="DECLARE", topic="$mqtt")
     b.publish(*({**message, "Retain": True} for message in routed("open/a", "shut/a")), topic="$mqtt")

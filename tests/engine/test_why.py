@@ -1,6 +1,6 @@
 import pytest
 
-from ppmq.engine.access import Access
+from ppmq.engine.core.access import Access
 
 
 def keyed(key, **fields):
@@ -17,8 +17,8 @@ def only(b, key):
 
 
 @pytest.mark.parametrize("dedupe", [True, False])
-def test_it_counts_those_ahead_across_priorities_and_pages(bench, dedupe):
-    b = bench(Dedupe=dedupe, Priorities=2, subscriber={"BatchSize": 10})
+def test_it_counts_those_ahead_across_priorities_and_pages(harness, dedupe):
+    b = harness(Dedupe=dedupe, Priorities=2, subscriber={"BatchSize": 10})
     b.publish(*(keyed(f"k{n}", Priority=1) for n in range(2500)), keyed("urgent"))
     assert (only(b, "urgent")["ahead"], only(b, "k2100")["ahead"], only(b, 2101)["ahead"]) == (0, 2101, 2101)
     assert list(why(b, "k0")["hindrances"]) == ["no_worker"]
@@ -28,8 +28,8 @@ def test_it_counts_those_ahead_across_priorities_and_pages(bench, dedupe):
     assert why(b, "k21000")["messages"] == []
 
 
-def test_it_follows_a_message_through_every_state(bench, clock):
-    b = bench(AckRetry="5m", MaxAttempts=2, RetryDelays=["1m"])
+def test_it_follows_a_message_through_every_state(harness, clock):
+    b = harness(AckRetry="5m", MaxAttempts=2, RetryDelays=["1m"])
     b.publish(keyed("k", Delay="1h"))
     assert (only(b, "k")["state"], only(b, "k")["due"]) == ("delayed", "2030-01-01T01:00:00.000000Z")
     clock.tick(3601)
@@ -50,8 +50,8 @@ def test_it_follows_a_message_through_every_state(bench, clock):
     )
 
 
-def test_it_shows_both_versions_of_a_key_that_is_in_flight(bench):
-    b = bench(Dedupe=True)
+def test_it_shows_both_versions_of_a_key_that_is_in_flight(harness):
+    b = harness(Dedupe=True)
     b.publish(keyed("k"))
     b.connect().subscribe()
     b.publish(keyed("k"))
@@ -59,8 +59,8 @@ def test_it_shows_both_versions_of_a_key_that_is_in_flight(bench):
     assert found == [(1, "in_flight", True), (2, "ready", None)]
 
 
-def test_a_search_leaps_over_records_but_misses_nothing(bench):
-    b, odd = bench(Dedupe=True), 'é "\\'
+def test_a_search_leaps_over_records_but_misses_nothing(harness):
+    b, odd = harness(Dedupe=True), 'é "\\'
     b.publish(*(keyed(f"k{n}") for n in range(3000)))
     b.publish(keyed("k1500"))
     found = b.admin.ok(command="PEEK", topic="t", subscriber="s", keys=["absent", "k1500", "k2999", 7])
@@ -68,16 +68,16 @@ def test_a_search_leaps_over_records_but_misses_nothing(bench):
     assert b.admin.ok(command="PURGE", topic="t", subscriber="s", keys=["absent", odd])["count"] == 0
 
 
-def test_many_messages_may_have_one_given_key(bench):
-    b, odd = bench(), 'é "\\'
+def test_many_messages_may_have_one_given_key(harness):
+    b, odd = harness(), 'é "\\'
     b.publish(*(keyed(odd if n % 200 == 199 else "other") for n in range(2400)))
     found = why(b, odd)
     assert [message["offset"] for message in found["messages"]] == list(range(200, 2001, 200))
     assert found["more"]
 
 
-def test_it_tells_only_of_what_the_client_could_receive(bench):
-    b = bench()
+def test_it_tells_only_of_what_the_client_could_receive(harness):
+    b = harness()
     b.publish(keyed("k", RouteKey="secret"), keyed("k", RouteKey="open"))
     worker = b.connect(Access("w", subscribers=("s",), deny=("t/secret",)))
     assert [message["offset"] for message in why(b, "k", worker)["messages"]] == [2]
@@ -87,8 +87,8 @@ def test_it_tells_only_of_what_the_client_could_receive(bench):
     assert b.admin.ask(command="WHY", topic="t")["code"] == "invalid"
 
 
-def test_the_oldest_is_of_any_priority_and_not_one_that_is_delayed(bench, clock):
-    b = bench(Priorities=2, MaxQueued=3)
+def test_the_oldest_is_of_any_priority_and_not_one_that_is_delayed(harness, clock):
+    b = harness(Priorities=2, MaxQueued=3)
     b.publish(keyed("delayed", Delay="1h"))
     assert b.topic()["subscribers"]["s"]["oldest"] is None
     for priority in (1, 0):

@@ -9,7 +9,7 @@ import socket
 from contextlib import closing
 from pathlib import Path
 
-from ppmq.engine.keys import FORMAT_VERSION
+from ppmq.engine.core.keys import FORMAT_VERSION
 from tests.rig import Daemon, unused_port
 
 FOLDER = Path(__file__).parent

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from ppmq.engine.keys import FORMAT_VERSION
+from ppmq.engine.core.keys import FORMAT_VERSION
 from tests.formats.sample import FOLDER, JOBS, MQTT_CONNECT, config
 from tests.rig import Daemon, payloads, unused_port
 

@@ -50,14 +50,12 @@ def script(version, client_id="c"):
 
 def feed(engine, pieces):
     """Returns what the client was sent."""
-    machine, sessions = MqttStateMachine(WillingConnection(), LISTENER), engine.runtime.sessions
+    machine, sessions = MqttStateMachine(WillingConnection(), LISTENER), engine.state.sessions
     for piece in pieces:
         machine.framer.feed(piece)
         while machine.has_work():
             machine.work(sessions, SETTINGS.limits)
-            engine.advance()
-            engine.commit()
-            engine.dispatch()
+            engine.run_turn(lambda: None)
         if machine.stage is Stage.OVER:
             break
     machine.end(sessions)
@@ -100,10 +98,10 @@ def test_damaged_packets_never_upset_the_engine(version):
             at = rng.randrange(min(len(piece), 48))
             piece[at : at + rng.choice((0, 1, 1, 1, 3))] = rng.randbytes(rng.choice((0, 1, 1, 1)))
         feed(engine, pieces)
-    while engine.runtime.jobs:
-        engine.advance()
-    stats = engine.runtime.sessions.stats()["mqtt"]
+    while engine.state.context.background:
+        engine.run_turn(lambda: None)
+    stats = engine.state.sessions.stats()["mqtt"]
     assert {"malformed_packet", "protocol_error"} <= stats["refused"].keys()
     assert stats["acked"] > 0
-    queues = engine.runtime.sessions.post.queues
-    assert stats["queued"] == sum(map(queues.size, engine.runtime.sessions.by_id.values()))
+    queues = engine.state.sessions.router.queues
+    assert stats["queued"] == sum(map(queues.size, engine.state.sessions.by_id.values()))

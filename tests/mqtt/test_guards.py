@@ -171,3 +171,18 @@ def test_a_client_that_has_no_room_for_its_connack_is_refused_and_takes_no_sessi
     first = mq.connect("id")
     assert mq.connect("id", MaximumPacketSize=10).reason == 0x83
     first.ping()
+
+
+@pytest.mark.parametrize("when_full", ["drop", "reject"])
+@pytest.mark.parametrize(
+    ("payload", "properties"),
+    [("21.5", {"UserProperty": ("note", "v" * 2000)}), ("\x01" * 400, {}), (b"\xff" * 2000, {})],
+    ids=["properties", "escapes", "base64"],
+)
+def test_max_bytes_counts_all_that_a_message_stores(broker, when_full, payload, properties):
+    topic = {"Name": "t", "Subscribers": ["s"], "MaxBytes": "64KiB", "WhenFull": when_full}
+    mq = broker(Topics=[topic], Subscribers=[{"Name": "s"}])
+    device = mq.connect()
+    for _ in range(60):
+        device.publish("t/x", payload, **properties)
+    assert 32 << 10 < mq.daemon.ask(command="STATS")["topics"]["t"]["bytes"] <= 64 << 10

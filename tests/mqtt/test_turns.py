@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from ppmq.backup.verifying import verify
-from ppmq.engine.runtime import SLICE
-from ppmq.engine.sessions import post, queues
-from ppmq.engine.sessions.session import FOREVER_S, Subscription
+from ppmq.engine.core.context import SLICE
+from ppmq.engine.mqtt_sessions import queue_cache, router
+from ppmq.engine.mqtt_sessions.session import FOREVER_S, Subscription
 from ppmq.protocol.limits import MIB
-from tests.mqtt.bench import SHARED, Broker
+from tests.mqtt.harness import SHARED, Broker
 
 
 def test_a_retained_value_comes_before_what_is_published_in_the_turn_of_subscribing():
@@ -31,7 +31,7 @@ def test_the_first_retained_value_reaches_a_subscription_of_the_same_turn():
     assert listener.heard == ["x"]
 
 
-def test_a_value_that_is_retained_during_a_long_greeting_comes_once():
+def test_a_value_that_is_retained_during_a_long_replay_comes_once():
     mq = Broker()
     for number in range(3 * SLICE):
         mq.send(f"a/{number}", str(number), retain=True)
@@ -44,7 +44,7 @@ def test_a_value_that_is_retained_during_a_long_greeting_comes_once():
     assert sorted(listener.heard) == sorted(["last", *map(str, range(3 * SLICE))])
 
 
-def test_a_greeting_ends_although_every_turn_brings_a_message():
+def test_a_retained_replay_ends_although_every_turn_brings_a_message():
     mq = Broker()
     for number in range(3 * SLICE):
         mq.send(f"a/{number}", "retained", retain=True)
@@ -101,7 +101,7 @@ def test_messages_expire_in_a_queue_that_nobody_has_used_since_the_start():
     mq.restart()
     mq.clock.tick(2)
     mq.settle()
-    assert mq.sessions.post.ledger.size_bytes() == 0
+    assert mq.sessions.router.log.size_bytes() == 0
 
 
 def test_long_names_count_against_what_a_turn_sends():
@@ -115,15 +115,15 @@ def test_long_names_count_against_what_a_turn_sends():
     assert {len(listener.heard) for listener in listeners} == {1000}
 
 
-def test_greetings_that_cannot_be_sent_count_against_a_turn_too():
+def test_replayed_values_that_cannot_be_sent_count_against_a_turn_too():
     mq = Broker()
     mq.send("a/b", "x" * 3 * MIB, retain=True)
     for number in range(5):
         mq.join(f"d{number}", "a/b", window=0)
     mq.turn()
-    assert mq.sessions.post.ledger.state.enqueued == 2
+    assert mq.sessions.router.log.state.enqueued == 2
     mq.settle()
-    assert mq.sessions.post.ledger.state.enqueued == 5
+    assert mq.sessions.router.log.state.enqueued == 5
 
 
 def test_a_crowd_is_served_in_slices_and_behind_others():
@@ -189,7 +189,7 @@ def test_a_long_share_is_handed_on_once_with_a_kill_in_every_turn():
     mq.sessions.detach(mq.join("heir", SHARED).session)
     mq.sessions.detach(first.session)
     mq.turn()
-    while mq.engine.runtime.jobs:
+    while mq.engine.state.context.background:
         mq.kill()
         mq.turn()
     heir = mq.join("heir")
@@ -208,7 +208,7 @@ def test_sessions_that_end_with_an_empty_queue_share_their_commits():
     for listener in listeners:
         mq.sessions.acknowledge(listener.session, listener.ids, 1, refused=False)
         mq.sessions.detach(listener.session)
-    changes = mq.engine.runtime.changes
+    changes = mq.engine.writes
     before = changes.commits
     mq.settle()
     assert changes.commits - before < 10
@@ -216,8 +216,8 @@ def test_sessions_that_end_with_an_empty_queue_share_their_commits():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_qos_2_comes_once_to_each_and_at_most_once_to_a_share_under_churn(seed, monkeypatch):
-    monkeypatch.setattr(queues, "_CACHED_QUEUES", 2)
-    monkeypatch.setattr(post, "_TURN_SESSIONS", 2)
+    monkeypatch.setattr(queue_cache, "_CACHED_QUEUES", 2)
+    monkeypatch.setattr(router, "_TURN_SESSIONS", 2)
     rng, mq, sent = random.Random(seed), Broker(), []
     readers, members = [f"reader{n}" for n in range(4)], [f"member{n}" for n in range(4)]
     got, unreleased, online = {name: [] for name in readers + members}, {}, {}
@@ -240,7 +240,7 @@ def test_qos_2_comes_once_to_each_and_at_most_once_to_a_share_under_churn(seed, 
             unreleased[name].add(packet_id)
             assert mq.sessions.receive(listener.session, packet_id)
             listener.release(packet_id)
-            mq.sessions.post.wake(listener.session)
+            mq.sessions.router.wake(listener.session)
         return bool(packets)
 
     for name in got:

@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from ppmq.protocol import framer as framer_module
 from ppmq.protocol import scanner as scanner_module
-from ppmq.protocol.brief import Brief, in_full
+from ppmq.protocol.fast_frame import FastFrame
 from ppmq.protocol.framer import BadFrame, Framer
 from ppmq.protocol.frames import Frame, Message, Position
 from ppmq.protocol.limits import MIB, Limits
@@ -28,9 +28,12 @@ class Refusal(NamedTuple):
 
 
 def as_frame(frame):
-    if isinstance(frame, Brief) and frame.messages:
+    if not isinstance(frame, FastFrame):
+        return frame
+    frame = Frame(*msgspec.structs.astuple(frame))
+    if frame.messages:
         frame.messages = [Message(*msgspec.structs.astuple(message)) for message in frame.messages]
-    return in_full(frame)
+    return frame
 
 
 def read_pieces(pieces, lone=False, **limits):
@@ -39,7 +42,7 @@ def read_pieces(pieces, lone=False, **limits):
     for piece in pieces:
         was_empty = not framer.buffered_bytes
         framer.feed(piece)
-        if lone and was_empty and (frame := framer.pull_lone()):
+        if lone and was_empty and (frame := framer.pull_single()):
             events.append(as_frame(frame))
         while True:
             try:

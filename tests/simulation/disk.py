@@ -16,10 +16,10 @@ class Disk(MemoryStore):
         self.full = False
         self.tokens = set()  # of all messages that were ever synced
 
-    def write(self, batch, meanwhile=None):
+    def write(self, batch, during_sync=None):
         """One that fails has landed or not, by a coin's toss."""
-        if meanwhile and self._random.random() < 0.5:
-            meanwhile()
+        if during_sync and self._random.random() < 0.5:
+            during_sync()
         fails = self._random.random() < self.failure_rate
         if not fails or self._random.random() < 0.5:
             self.land(batch)
@@ -35,5 +35,5 @@ class Disk(MemoryStore):
             raise StoreFailed("a read failed")
         return super().scan(start, stop, limit)
 
-    def shortage(self, wanted_bytes):
+    def no_space_reason(self, wanted_bytes):
         return "the disk is full" if self.full and wanted_bytes > 0 else None

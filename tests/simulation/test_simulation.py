@@ -1,22 +1,26 @@
 """A few seeds of the simulator, and proof that it notices faults. scripts/simulate.py runs thousands."""
 
 from collections import Counter
+from functools import cache
 
 import pytest
 
-from ppmq.engine.changes import Changes
-from ppmq.engine.dedupe import DedupeIndex
-from ppmq.engine.log import Log
-from ppmq.engine.queue import Queue
-from ppmq.engine.repeats import Repeats
-from ppmq.engine.transactions import Transactions
+from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.log.log import Log
+from ppmq.engine.publish.idempotency import Idempotency
+from ppmq.engine.publish.transactions import Transactions
+from ppmq.engine.queue.dedupe import DedupeIndex
+from ppmq.engine.queue.queue_store import QueueStore
 from ppmq.storage.interface import StoreFailed, StoreUnusable
 from tests.simulation.disk import Disk
-from tests.simulation.story import simulate
+from tests.simulation.workload import simulate
+
+SEEDS = range(10)
+clean_run = cache(simulate)
 
 
 def test_the_guarantees_hold_through_every_kind_of_fault():
-    events = sum(map(simulate, range(4)), Counter())
+    events = sum(map(clean_run, SEEDS), Counter())
     faults = {"kills", "failures", "dead workers", "clock jumps", "queue_full", "disk_full"}
     assert faults | {"deliveries", "packets"} <= events.keys()
 
@@ -26,28 +30,29 @@ def test_a_seed_replays_the_same_run():
 
 
 def commit_every_other_turn(commit):
-    def late(self, meanwhile):
-        self.lazy = not getattr(self, "lazy", False)
-        if self.lazy:
-            commit(self, meanwhile)
+    def late(self, during_sync):
+        self.commits_now = not getattr(self, "commits_now", False)
+        if self.commits_now:
+            commit(self, during_sync)
+        self.needs_sync = False
 
     return late
 
 
 def tear_a_failing_write(write):
-    def torn(self, batch, meanwhile):
-        write(self, dict(list(batch.items())[1:]), meanwhile)
+    def torn(self, batch, during_sync):
+        write(self, dict(list(batch.items())[1:]), during_sync)
         self.land(batch)
 
     return torn
 
 
 def swallow_a_failure(commit):
-    def swallowing(self, meanwhile):
+    def swallowing(self, during_sync):
         try:
-            commit(self, meanwhile)
+            commit(self, during_sync)
         except StoreFailed:
-            self.writes.clear()
+            self.pending.clear()
 
     return swallowing
 
@@ -57,20 +62,30 @@ def skip(_):
 
 
 PLANTED = {
-    "confirms before the sync": (Changes, "commit", commit_every_other_turn),
+    "confirms before the sync": (WriteBatch, "commit", commit_every_other_turn),
     "a write that is not atomic": (Disk, "write", tear_a_failing_write),
-    "a failed write that goes unnoticed": (Changes, "commit", swallow_a_failure),
-    "receipts that are forgotten": (Repeats, "keep_receipt", skip),
+    "a failed write that goes unnoticed": (WriteBatch, "commit", swallow_a_failure),
+    "receipts that are forgotten": (Idempotency, "remember_receipt", skip),
     "bytes that are never freed": (Log, "release", skip),
-    "drops that are not counted": (Queue, "_count_end", skip),
+    "drops that are not counted": (QueueStore, "count_drops", skip),
     "a dedupe index that goes stale": (DedupeIndex, "remove", skip),
     "a commit that is not stored": (Transactions, "_store", skip),
 }
 
 
 @pytest.mark.parametrize("fault", PLANTED)
-def test_a_planted_fault_is_caught(monkeypatch, fault):
+def test_a_planted_fault_breaks_a_seed_that_passes_without_it(monkeypatch, fault):
     owner, name, spoil = PLANTED[fault]
-    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    with pytest.raises((AssertionError, StoreUnusable)):
-        list(map(simulate, range(10)))
+    with monkeypatch.context() as planted:
+        planted.setattr(owner, name, spoil(getattr(owner, name)))
+        seed = next(filter(is_broken, SEEDS), None)
+    assert seed is not None, "no seed notices the fault"
+    assert clean_run(seed)
+
+
+def is_broken(seed):
+    try:
+        simulate(seed)
+    except (AssertionError, StoreUnusable):
+        return True
+    return False

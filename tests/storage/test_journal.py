@@ -59,7 +59,7 @@ def test_a_small_commit_is_in_the_journal_alone_and_a_reader_sees_it(path, tmp_p
         file.name for file in tmp_path.rglob("*") if file.is_file() and b"value of c" in file.read_bytes()
     ] == ["journal"]
     with open_read_only(tmp_path) as reader:
-        assert [key for key, _ in reader.page(b"", b"\xff")] == [b"a", b"b", b"c"]
+        assert [key for key, _ in reader.chunk(b"", b"\xff")] == [b"a", b"b", b"c"]
 
 
 def test_a_last_entry_that_was_torn_before_its_confirm_is_dropped(path, tmp_path):

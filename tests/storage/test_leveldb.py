@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from ppmq.engine import keys
+from ppmq.engine.core import keys
 from ppmq.storage.interface import StoreFailed, StoreUnusable
 from ppmq.storage.leveldb import folder
 from ppmq.storage.leveldb import store as leveldb
@@ -185,7 +185,7 @@ def test_overwriting_one_key_does_not_grow_the_store(store, tmp_path, reclaim):
 def test_leveldbs_own_accounts_do_not_grow_for_ever(tmp_path, reclaim):
     with closing(LevelStore(tmp_path, max_bytes=100_000)) as store:
         for _ in range(150):
-            assert store.shortage(50_000) is None
+            assert store.no_space_reason(50_000) is None
             store.write({b"k": bytes(50_000)})
             store.write({b"k": None})
             reclaim(store, 50_000)
@@ -203,7 +203,7 @@ def test_closing_waits_for_a_running_compaction(store, tmp_path):
 
 def test_min_free_bytes_refuses_messages(tmp_path):
     with closing(LevelStore(tmp_path, min_free_bytes=1 << 60)) as store:
-        assert "MinFreeBytes" in store.shortage(1)
+        assert "MinFreeBytes" in store.no_space_reason(1)
         assert store.usage().full
 
 

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from ppmq.config.settings import Settings
 from ppmq.config.store_url import resolve
-from ppmq.engine import keys
+from ppmq.engine.core import keys
+from ppmq.storage.chunks import walk
 from ppmq.storage.interface import LOST_WRITES, StoreFailed, StoreTaken, StoreUnusable
 from ppmq.storage.opening import open_store, read_store
-from ppmq.storage.paging import walk
-from tests.engine.bench import Bench, HandClock, one_queue
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.relay import Relay
 from tests.rig import eventually
 from tests.servers import PASSWORD, REMOTE, Redis, server, store_settings
@@ -124,14 +124,14 @@ def test_the_size_is_that_of_the_keys_and_values(settings, held):
 
 def test_a_batch_of_keyed_messages_takes_a_few_round_trips(settings, relay, held):
     store = held(open_store(structs.replace(settings, store=relay.carry(settings.store))))
-    bench, before = Bench(one_queue({"Dedupe": True}), store), relay.requests
+    bench, before = EngineHarness(one_queue({"Dedupe": True}), store), relay.requests
     bench.publish(*({"Key": f"k{n}", "IdempotencyKey": f"i{n}", "Payload": "x"} for n in range(100)))
     assert relay.requests - before < 20
 
 
 def test_notes_and_lapsing_keys_that_are_not_cached_are_read_together(settings, relay, held):
     store = held(open_store(structs.replace(settings, store=relay.carry(settings.store))))
-    bench = Bench(one_queue({"Expire": True}, {"BatchSize": 200}), store, HandClock())
+    bench = EngineHarness(one_queue({"Expire": True}, {"BatchSize": 200}), store, HandClock())
     messages = [
         {"IdempotencyKey": f"i{n}", "Payload": "x", "Expires": bench.instant(9000)} for n in range(200)
     ]
@@ -140,7 +140,7 @@ def test_notes_and_lapsing_keys_that_are_not_cached_are_read_together(settings, 
     before = relay.requests
     bench.clock.tick(600)
     assert len(bench.connect().subscribe().take()) == 200
-    assert not store.scan(keys.MEMOS, keys.end(keys.MEMOS), 1)
+    assert not store.scan(keys.TTL_VALUES, keys.end(keys.TTL_VALUES), 1)
     assert relay.requests - before < 40
 
 
@@ -183,9 +183,9 @@ def test_a_redis_that_does_not_sync_is_warned_of(redis_with, caplog):
 
 def test_a_redis_at_its_memory_limit_refuses_messages_but_takes_acks(redis_with, held):
     store = held(open_store(redis_with(maxmemory="4mb")))
-    assert store.shortage(1000) is None
+    assert store.no_space_reason(1000) is None
     store.write({b"%d" % number: bytes(1 << 20) for number in range(5)})
-    assert "memory limit" in store.shortage(1000)
+    assert "memory limit" in store.no_space_reason(1000)
     store.reopen()
     store.write({b"state": b"acked"} | {b"%d" % number: None for number in range(5)})
-    eventually(lambda: store.reclaim(0, True) and store.shortage(1000) is None)
+    eventually(lambda: store.reclaim(0, True) and store.no_space_reason(1000) is None)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ppmq.storage.chunks import CHUNK_BYTES, CHUNK_PAIRS, END, chunks
 from ppmq.storage.interface import SnapshotLost
-from ppmq.storage.paging import END, PAGE_BYTES, PAGE_PAIRS, pages
 from ppmq.storage.remote.long_keys import HEAD_BYTES
 from tests.rig import eventually
 from tests.servers import STORES, new_store
@@ -32,7 +32,7 @@ def store(open_store):
 
 
 def rest_of(snapshot):
-    return [pair for page in iter(snapshot.read, None) for pair in page]
+    return [pair for chunk in iter(snapshot.read, None) for pair in chunk]
 
 
 @settings(max_examples=25, suppress_health_check=list(HealthCheck))
@@ -51,12 +51,12 @@ def test_a_store_behaves_as_a_sorted_dict(store, script):
         assert store.get(start) == model.get(start)
         in_range = sorted(pair for pair in model.items() if start <= pair[0] < stop)
         assert store.scan(start, stop, limit) == in_range[:limit]
-        assert store.page(start, stop) == in_range
+        assert store.chunk(start, stop) == in_range
 
 
 def test_a_new_store_is_empty_and_has_room(store):
     assert store.scan(b"", b"\xff\xff", 10) == []
-    assert store.shortage(1 << 20) is None
+    assert store.no_space_reason(1 << 20) is None
     assert not store.usage().full
 
 
@@ -87,9 +87,11 @@ def test_a_batch_may_have_a_value_as_large_as_a_frame_and_thousands_of_keys(stor
 
 
 def test_a_page_is_bounded_in_pairs_and_in_bytes(store):
-    batch = {b"a%04d" % n: b"" for n in range(PAGE_PAIRS)} | {b"b%d" % n: bytes(PAGE_BYTES) for n in range(3)}
+    batch = {b"a%04d" % n: b"" for n in range(CHUNK_PAIRS)} | {
+        b"b%d" % n: bytes(CHUNK_BYTES) for n in range(3)
+    }
     store.write(batch)
-    assert [len(page) for page in pages(store)] == [PAGE_PAIRS, 1, 1, 1]
+    assert [len(chunk) for chunk in chunks(store)] == [CHUNK_PAIRS, 1, 1, 1]
 
 
 def test_a_snapshot_is_blind_to_later_writes(store):
@@ -98,8 +100,8 @@ def test_a_snapshot_is_blind_to_later_writes(store):
     store.write(before)
     snapshot, seen = store.snapshot(), []
     store.write({key: None for key in before if key >= b"2000"})
-    while (page := snapshot.read()) is not None:
-        seen += page
+    while (chunk := snapshot.read()) is not None:
+        seen += chunk
         store.write({b"%04d" % luck.randrange(3000): luck.choice([None, b"later"]) for _ in range(200)})
     assert seen == sorted(before.items())
 
@@ -124,7 +126,7 @@ def test_a_snapshot_does_not_outlive_a_reopening(store):
 def test_max_bytes_refuses_messages_until_some_are_deleted(open_store):
     store = open_store(max_bytes=1_000_000)
     count = 0
-    while not (reason := store.shortage(10_000)):
+    while not (reason := store.no_space_reason(10_000)):
         store.write({b"%04d" % count: bytes(10_000)})
         count += 1
     assert "MaxDiskBytes is 1,000,000" in reason
@@ -137,14 +139,14 @@ def test_max_bytes_refuses_messages_until_some_are_deleted(open_store):
     store.reclaim(count * 10_000, True)
     eventually(lambda: not store.reclaim(0, True) or not store.usage().bytes)
     assert not store.usage().full
-    assert store.shortage(900_000) is None
+    assert store.no_space_reason(900_000) is None
 
 
 def test_a_write_is_never_refused_for_the_limit_which_can_be_raised(open_store):
     store = open_store(max_bytes=1000)
     store.write({b"k": bytes(5000)})
-    assert store.shortage(0)
+    assert store.no_space_reason(0)
     assert store.get(b"k") == bytes(5000)
     store.set_limits(1_000_000, None)
     store.reopen()
-    assert store.shortage(0) is None
+    assert store.no_space_reason(0) is None

@@ -13,8 +13,8 @@ from ppmq.config.listeners import ListenerSettings, TlsSettings
 from ppmq.config.settings import Settings
 from ppmq.config.users import UserSettings, Verifier
 from ppmq.daemon.logs import log
-from ppmq.engine.access import ANONYMOUS, EVERYTHING, Access
-from ppmq.engine.client import Client
+from ppmq.engine.core.access import ANONYMOUS, EVERYTHING, Access
+from ppmq.engine.core.client import Client
 from ppmq.protocol.errors import Code, Refused, quoted
 
 if TYPE_CHECKING:

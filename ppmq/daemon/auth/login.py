@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.net.connection_info import ConnectionInfo, UnixCredentials
 from ppmq.daemon.net.connection_limits import ConnectionLimits
-from ppmq.engine.access import Access
-from ppmq.engine.client import Client
+from ppmq.engine.core.access import Access
+from ppmq.engine.core.client import Client
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
 from ppmq.protocol.frames import Frame
@@ -76,7 +76,7 @@ class Login:
             raise Refused(Code.INVALID, f"{'password' if frame.user else 'user'} is missing")
         client = self._client
         if frame.user != client.access.user and (
-            client.subscriptions or client.groups or client.watches or client.notices
+            client.subscriptions or client.producer_groups or client.watches or client.system_topics
         ):
             raise Refused(
                 Code.CONFLICT, "a connection that subscribes, watches or has joined cannot change its user"

@@ -8,7 +8,7 @@ from ppmq.daemon.logs import log
 from ppmq.daemon.net.base_connection import ENDED, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.layer import Data, Layer
-from ppmq.engine.access import Access
+from ppmq.engine.core.access import Access
 from ppmq.engine.engine import Engine
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason
 from ppmq.mqtt.state_machine import MqttStateMachine, Stage
@@ -90,7 +90,7 @@ class MqttConnection(BaseConnection):
 
     def work(self, engine: Engine | None) -> None:
         machine, engine_loop = self._machine, self._engine_loop
-        sessions = engine.runtime.sessions if engine else None
+        sessions = engine.state.sessions if engine else None
         self._limits = engine_loop.settings.limits  # A reload applies to open MQTT connections too.
         if self._fault:
             machine.fail(sessions, self._fault)
@@ -146,7 +146,7 @@ class MqttConnection(BaseConnection):
         """Close between two turns. The next engine treats the session's connection as lost."""
         machine = self._machine
         if machine.session:
-            machine.session.outlet = None
+            machine.session.sink = None
             if self._connack_sent:
                 machine.send_disconnect(reason, cause)
         machine.end(None)

@@ -14,8 +14,8 @@ from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
 from ppmq.daemon.net.socket_layer import read_rest
-from ppmq.engine.access import NOTHING
-from ppmq.engine.client import Client
+from ppmq.engine.core.access import NOTHING
+from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame, Framer
@@ -123,7 +123,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             if self._input is FRESH:
                 self._input = PENDING
                 # The usual turn brings one whole frame, which is handled without the cost of the loop.
-                if self._state is READING and not self._blocked and (frame := framer.pull_lone()):
+                if self._state is READING and not self._blocked and (frame := framer.pull_single()):
                     if requests.take(engine, frame, framer.frame_bytes):
                         self._input = IDLE
                     return

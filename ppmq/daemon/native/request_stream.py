@@ -7,14 +7,13 @@ from msgspec import json
 
 from ppmq.daemon.auth.login import Login
 from ppmq.daemon.logs import log
-from ppmq.engine.admission import NoRoom
-from ppmq.engine.client import Client
 from ppmq.engine.commands.request import LongReply, Reply
+from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
-from ppmq.protocol.brief import AnyFrame, in_full
+from ppmq.engine.publish.capacity import NoRoom
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
-from ppmq.protocol.frames import FrameId
+from ppmq.protocol.frames import Frame, FrameId
 
 _encode_into = json.Encoder().encode_into
 _RETRY_PAUSE = 20  # A deferred frame pauses this many times as long as its last try took.
@@ -27,11 +26,11 @@ class RequestStream:
     def __init__(self, client: Client, login: Login, refusals: Counter[str]) -> None:
         self.client = client
         self._login = login
-        self._auth: AnyFrame | None = None  # This is the AUTH frame whose outcome is awaited.
+        self._auth: Frame | None = None  # This is the AUTH frame whose outcome is awaited.
         self._refused_before_login = 0
         self._refusals = refusals
         # A frame without an id cannot be told that there is no room. It waits here, with its size.
-        self.deferred: tuple[AnyFrame, int] | None = None
+        self.deferred: tuple[Frame, int] | None = None
         # The deferred frame is not tried before this time, since each try checks all of its messages again.
         self._retry_s = 0.0
         self._running: tuple[FrameId | None, LongReply] | None = None
@@ -42,7 +41,7 @@ class RequestStream:
         """Return whether a long command or a login is under way. Later frames wait for it."""
         return self._running is not None or self._auth is not None
 
-    def take(self, engine: Engine | None, frame: AnyFrame, frame_bytes: int) -> bool:
+    def take(self, engine: Engine | None, frame: Frame, frame_bytes: int) -> bool:
         """Handle a frame, and return whether the next may follow.
 
         If not, this one is deferred or running. Like `resume`, this raises a BadFrame that must end the
@@ -50,7 +49,7 @@ class RequestStream:
         """
         if frame.command or not self._login.logged_in:
             try:
-                if self._login.begin(in_full(frame), frame_bytes):
+                if self._login.begin(frame, frame_bytes):
                     self._auth = frame
             except Refused as refusal:
                 self._refuse_login(frame.id, refusal)

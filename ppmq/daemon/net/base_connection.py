@@ -10,7 +10,7 @@ from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.connection_limits import ConnectionLimits
-from ppmq.engine.client import Client
+from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
 
 

@@ -6,7 +6,7 @@ from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.push.sender_thread import PushConnection, SenderEvent, SenderThread
-from ppmq.engine.client import Client, Subscription
+from ppmq.engine.core.client import Client, SubscribeOptions
 from ppmq.engine.engine import Engine
 from ppmq.protocol.errors import quoted
 from ppmq.protocol.limits import KIB
@@ -34,7 +34,7 @@ class PushSubscriber:
     def is_connected(self) -> bool:
         return self._connection is not None and self._end is None
 
-    def demand(self) -> None:
+    def dial(self) -> None:
         if not (self._connection or self._dialling):
             self._dialling = True
             self._sender.dial()
@@ -89,7 +89,7 @@ class PushSubscriber:
             engine.wake(self._client)
         elif engine and self._connection and not (self._end or self._connection.dropped):
             self._client = Client(self, pushed=True)
-            self._client.subscriptions[self.name, None] = Subscription()
+            self._client.subscriptions[self.name, None] = SubscribeOptions()
             engine.connect(self._client)
         elif self._connection:
             self._drop()
@@ -144,7 +144,9 @@ class PushSubscriber:
             return
         if event.error:
             self._end = event
-            if (self._client and self._client.held and not event.moved) or self._client is None:
+            engine = self._engine_loop.engine
+            holds_messages = self._client and engine and engine.state.workers.held_by(self._client)
+            if (holds_messages and not event.moved) or self._client is None:
                 self._grace = self._engine_loop.loop.call_later(_GRACE_S, self._end_grace)
         elif event.connection is not self._connection:
             if self.error:

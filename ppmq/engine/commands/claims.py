@@ -1,8 +1,8 @@
-"""Claims, by which workers handle each id once. A claim's memo is its holder, or empty once it is done."""
+"""Claims, by which workers handle each id once. A claim's value is its holder, or empty once it is done."""
 
-from ppmq.engine import keys
 from ppmq.engine.commands.request import Reply, Request, Step
-from ppmq.engine.memos import memo_key
+from ppmq.engine.core import keys
+from ppmq.engine.core.ttl_store import ttl_key
 from ppmq.protocol.limits import SECOND_NS
 
 _DONE = ""
@@ -11,15 +11,15 @@ _REMEMBER_NS = 24 * 3600 * SECOND_NS
 
 
 def acquire(request: Request) -> Step:
-    (key, holder), memos = _claim(request), request.state.memos
+    (key, holder), ttl_store = _claim(request), request.state.ttl_store
     lease_ns = request.duration_ns("ttl") or _LEASE_NS
 
     def step() -> Reply:
-        expires_ns, other = memos.stored(key) or (0, holder)
-        left_ns = expires_ns - request.state.runtime.wall.now_ns()
+        expires_ns, other = ttl_store.stored(key) or (0, holder)
+        left_ns = expires_ns - request.state.context.wall.now_ns()
         if left_ns > 0 and other != holder:
             return {"state": "done"} if other == _DONE else {"state": "busy", "wait": left_ns / SECOND_NS}
-        memos.put(key, holder, lease_ns)
+        ttl_store.put(key, holder, lease_ns)
         return {"state": "acquired"}
 
     return step
@@ -27,13 +27,13 @@ def acquire(request: Request) -> Step:
 
 def finish(request: Request) -> Step:
     (key, _), ttl_ns = _claim(request), request.duration_ns("ttl") or _REMEMBER_NS
-    return lambda: request.state.memos.put(key, _DONE, ttl_ns)
+    return lambda: request.state.ttl_store.put(key, _DONE, ttl_ns)
 
 
 def release(request: Request) -> Step:
-    (key, holder), memos = _claim(request), request.state.memos
-    return lambda: memos.forget(key) if memos.get(key) == holder else None
+    (key, holder), ttl_store = _claim(request), request.state.ttl_store
+    return lambda: ttl_store.delete(key) if ttl_store.get(key) == holder else None
 
 
 def _claim(request: Request) -> tuple[bytes, str]:
-    return memo_key(keys.CLAIM, request.queue().id, request.text("claim")), request.text("holder")
+    return ttl_key(keys.CLAIM, request.queue().id, request.text("claim")), request.text("holder")

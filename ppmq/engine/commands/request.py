@@ -5,18 +5,18 @@ from collections.abc import Callable, Generator
 
 from msgspec import json
 
-from ppmq.engine.client import Client
-from ppmq.engine.queue import Queue
-from ppmq.engine.repeats import Producer
+from ppmq.engine.core.client import Client
+from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.queue.queue import Queue
 from ppmq.engine.state import State
-from ppmq.engine.topic import Topic
+from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.addresses import check_filter, check_name
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Frame
 from ppmq.protocol.times import parse_duration_ns
 
-Reply = dict[str, object]  # the fields after "ok"
-LongReply = Generator[None, None, Reply]  # yields after each slice of its work
+Reply = dict[str, object]  # A reply has these fields after "ok".
+LongReply = Generator[None, None, Reply]  # It yields after each slice of its work.
 Step = Callable[[], Reply | LongReply | None]
 Handler = Callable[["Request"], Step]
 
@@ -35,7 +35,7 @@ class Request:
         self.frame_bytes = frame_bytes
 
     def optional(self, field: str) -> str | None:
-        """A text field. Go clients send an empty string for an absent one."""
+        """Return a text field, if the frame has it. Go clients send an empty string for an absent one."""
         text: str | None = getattr(self.frame, field)
         limit_bytes = self.state.settings.limits.key_bytes
         if text and 4 * len(text) > limit_bytes and len(text.encode()) > limit_bytes:
@@ -57,7 +57,7 @@ class Request:
         return number
 
     def duration_ns(self, field: str, text: str | None = None) -> int | None:
-        """The field's, or that of the text of a nested one."""
+        """Parse the field as a duration. For a nested field, pass its text."""
         text = text or self.optional(field)
         try:
             return None if text is None else parse_duration_ns(text)
@@ -82,7 +82,7 @@ class Request:
         return text
 
     def info(self) -> object:
-        """Any JSON that a client tells others of itself."""
+        """Return the JSON, of any shape, by which the client describes itself to others."""
         if len(json.encode(self.frame.info)) > (limit_bytes := self.state.settings.limits.key_bytes):
             raise Refused(Code.TOO_LARGE, f"info has more than {limit_bytes} bytes, which is the limit")
         return self.frame.info
@@ -90,7 +90,7 @@ class Request:
     def require_admin(self) -> None:
         self.access.require(self.access.admin, f"use {(self.frame.command or '').upper()}, which needs Admin")
 
-    def record(self, outcome: str = "") -> None:
+    def log_action(self, outcome: str = "") -> None:
         """Log who mends or destroys what. Keys are left out, as they are users' data."""
         frame = self.frame
         names = {"topic": frame.topic, "subscriber": frame.subscriber, "cursor": frame.cursor}
@@ -100,14 +100,14 @@ class Request:
         _log.info("%s%s", " ".join(filter(None, words)), outcome and f": {outcome}", stacklevel=2)
 
     def subscriber(self) -> str:
-        """The name of the subscriber that the client acts as."""
+        """Return the name of the subscriber that the client acts as."""
         name = self.text("subscriber")
         if not self.access.acts_as(name):
             self.access.require(False, f"act as subscriber {quoted(name)}")
         return name
 
     def topic(self) -> Topic:
-        """One that exists, if only as an orphan."""
+        """Return the frame's topic, which must exist, if only as an orphan."""
         name = self.text("topic")
         topic = self.catalog.topics.get(name)
         if topic is None:
@@ -115,11 +115,11 @@ class Request:
         return topic
 
     def may_make_topic(self) -> bool:
-        """Whether first use makes a topic of this name."""
+        """Say whether first use makes a topic of this name."""
         return self.state.settings.auto_create or self.catalog.topics.pattern(self.text("topic")) is not None
 
     def live_topic(self) -> Topic | None:
-        """One that takes messages, or None if `Catalog.make_by_use` will make it."""
+        """Return the frame's topic if it takes messages, or None if `Catalog.auto_create` will make it."""
         topic = self.catalog.topics.get(self.frame.topic or "")
         if topic and not topic.orphaned:
             return topic
@@ -135,7 +135,7 @@ class Request:
             return
         if topics.state.count >= (limit := self.state.settings.limits.topics):
             raise Refused(Code.TOO_LARGE, f"there are {limit} topics, which is the limit (Limits.Topics)")
-        if topics.settings_by_use(name).subscribers:
+        if topics.auto_create_settings(name).subscribers:
             self.check_new_queue()
         for other in topics.nested_with(name):
             raise Refused(
@@ -158,11 +158,11 @@ class Request:
         return queue
 
     def is_stale(self, queue: Queue) -> bool:
-        """Whether the frame's offsets and keys belong to an earlier log."""
+        """Say whether the frame's offsets and keys belong to an earlier log."""
         return bool(self.frame.epoch) and self.frame.epoch != queue.log.state.epoch
 
     def producer(self) -> Producer:
         name = self.text("producer")
-        producer = self.state.repeats.producer(name) or Producer(self.access.user)
+        producer = self.state.idempotency.producer(name) or Producer(self.access.user)
         self.access.require(self.access.owns(producer.owner), f"use another's producer {quoted(name)}")
         return producer

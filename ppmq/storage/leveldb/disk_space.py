@@ -41,9 +41,9 @@ class DiskSpace:
 
     def full(self) -> bool:
         """Return whether the last publish that was refused would be refused again."""
-        return self.shortage(self._refused_bytes) is not None
+        return self.no_space_reason(self._refused_bytes) is not None
 
-    def shortage(self, wanted_bytes: int) -> str | None:
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
         needed_bytes = self.store_bytes + wanted_bytes
         if needed_bytes <= self._ceiling_bytes and monotonic() < self._trusted_until_s:
             return None

@@ -13,7 +13,7 @@ from zlib import crc32
 
 import msgspec
 
-from ppmq.storage.interface import Chore
+from ppmq.storage.interface import DuringSync
 from ppmq.storage.leveldb.file_check import Damage, sync
 
 NAME = "journal"
@@ -95,7 +95,7 @@ class Journal:
         os.fdatasync(self._end_fd)
         self.position = 0
 
-    def append(self, generation: Generation, batch: bytes, during_sync: Chore | None) -> None:
+    def append(self, generation: Generation, batch: bytes, during_sync: DuringSync | None) -> None:
         """Add an entry, which is safe from a power cut on return.
 
         If this raises, the journal counts as full.

@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 
 from msgspec import msgpack, structs
 
-from ppmq.storage.interface import Chore, Pair, Snapshot, StoreFailed, StoreUnusable, Usage
+from ppmq.storage.chunks import END
+from ppmq.storage.interface import DuringSync, Pair, Snapshot, StoreFailed, StoreUnusable, Usage
 from ppmq.storage.leveldb.journal import Generation, Journal
 from ppmq.storage.leveldb.store import LevelStore
-from ppmq.storage.paging import END
 
 _GENERATION = END + b"generation"  # This key sorts beyond every scan.
 _ENTRY_KEYS = 64
@@ -56,9 +56,9 @@ class JournaledStore:
         pairs += [(key, value) for key, value in recent.items() if value is not None]
         return sorted(pairs)[:limit]
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         self._checkpoint_recent()
-        return self._level.page(start, stop)
+        return self._level.chunk(start, stop)
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         pass
@@ -67,7 +67,7 @@ class JournaledStore:
         self._checkpoint_recent()
         return self._level.snapshot()
 
-    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         is_small = len(batch) <= _ENTRY_KEYS and sum(map(len, filter(None, batch.values()))) <= _ENTRY_BYTES
         if not is_small or len(self._recent) >= _RECENT_KEYS:
             self._checkpoint(batch, self._journal.position)
@@ -87,12 +87,12 @@ class JournaledStore:
                 self._recent.update(batch)
                 self._recent_bytes += len(entry)
 
-    def shortage(self, wanted_bytes: int) -> str | None:
-        cause = self._level.shortage(wanted_bytes + self._recent_bytes)
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
+        cause = self._level.no_space_reason(wanted_bytes + self._recent_bytes)
         if cause and self._recent:
             # The journal counts each version of a key, so ask again after a checkpoint.
             self._checkpoint_recent()
-            return self._level.shortage(wanted_bytes)
+            return self._level.no_space_reason(wanted_bytes)
         return cause
 
     def usage(self) -> Usage:

@@ -11,11 +11,11 @@ from typing import Any
 import plyvel
 
 from ppmq.protocol.errors import Error
-from ppmq.storage.interface import Chore, Pair, Snapshot, SnapshotLost, StoreFailed, StoreUnusable, Usage
+from ppmq.storage.chunks import END, first_chunk
+from ppmq.storage.interface import DuringSync, Pair, Snapshot, SnapshotLost, StoreFailed, StoreUnusable, Usage
 from ppmq.storage.leveldb.compaction import FIRST_KEY, LAST_KEY, Compaction
 from ppmq.storage.leveldb.disk_space import MIB, DiskSpace
 from ppmq.storage.leveldb.folder import Folder
-from ppmq.storage.paging import END, first_page
 
 _OPTIONS = {
     "paranoid_checks": True,
@@ -87,10 +87,10 @@ class LevelStore:
             cursor.close()
         return pairs
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         try:
             with closing(self._db.raw_iterator(verify_checksums=True)) as cursor:
-                return first_page(_pairs(cursor, start, stop))
+                return first_chunk(_pairs(cursor, start, stop))
         except _FAULTS as fault:
             raise self._error(fault) from fault
 
@@ -100,7 +100,7 @@ class LevelStore:
     def snapshot(self) -> Snapshot:
         return _Snapshot(self._db, self._snapshots)
 
-    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         try:
             try:
                 self._write(batch)
@@ -114,10 +114,10 @@ class LevelStore:
             self._close_db()  # After a failed append, LevelDB would go on confirming writes and lose them.
             raise self._error(fault) from fault
 
-    def shortage(self, wanted_bytes: int) -> str | None:
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
         try:
             self._is_compacting()  # A compaction that has just ended has made room, which this call measures.
-            return self._space.shortage(wanted_bytes)
+            return self._space.no_space_reason(wanted_bytes)
         except _FAULTS as fault:
             raise self._error(fault) from fault
 
@@ -269,7 +269,7 @@ class _Snapshot:
         if self not in self._snapshots:
             raise SnapshotLost("the store was reopened")
         try:
-            return first_page(self._pairs) or None
+            return first_chunk(self._pairs) or None
         except _FAULTS as fault:
             self.close()
             raise SnapshotLost(f"the store cannot be read: {_cause(fault)}; run `ppmq verify`") from fault

@@ -9,9 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from ppmq.storage.chunks import CHUNK_BYTES, CHUNK_PAIRS
 from ppmq.storage.interface import (
     LOST_WRITES,
-    Chore,
+    DuringSync,
     Pair,
     Snapshot,
     StoreFailed,
@@ -19,7 +20,6 @@ from ppmq.storage.interface import (
     StoreUnusable,
     Usage,
 )
-from ppmq.storage.paging import PAGE_BYTES, PAGE_PAIRS
 from ppmq.storage.quota import Quota
 from ppmq.storage.remote.cache import Cache
 from ppmq.storage.remote.commit_count import CommitCountFile
@@ -50,9 +50,9 @@ class _Remote:
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
         return self._pairs([key for key, _ in self._call(self._database.index, start, stop, limit)])
 
-    def page(self, start: bytes, stop: bytes) -> list[Pair]:
-        keys, left_bytes = [], PAGE_BYTES
-        for key, size_bytes in self._call(self._database.index, start, stop, PAGE_PAIRS):
+    def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
+        keys, left_bytes = [], CHUNK_BYTES
+        for key, size_bytes in self._call(self._database.index, start, stop, CHUNK_PAIRS):
             keys.append(key)
             if (left_bytes := left_bytes - size_bytes) <= 0:
                 break
@@ -164,13 +164,13 @@ class RemoteStore(_Remote):
     def snapshot(self) -> Snapshot:
         return UndoSnapshot(self, self._snapshots)
 
-    def write(self, batch: Mapping[bytes, bytes | None], during_sync: Chore | None = None) -> None:
+    def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         for snapshot in list(self._snapshots):
             snapshot.keep(batch, lambda keys: self._values(keys, remember=False))
         self._commit(batch, self._fence.commits + 1)
 
-    def shortage(self, wanted_bytes: int) -> str | None:
-        return self._quota.shortage(wanted_bytes)
+    def no_space_reason(self, wanted_bytes: int) -> str | None:
+        return self._quota.no_space_reason(wanted_bytes)
 
     def usage(self) -> Usage:
         return self._quota.usage()

@@ -1,0 +1,126 @@
+"""A frame's `messages`."""
+
+from msgspec import json
+
+from ppmq.config.settings import TopicSettings
+from ppmq.engine.commands import consume
+from ppmq.engine.commands.request import Reply, Request, Step
+from ppmq.engine.core.access import address
+from ppmq.engine.log.batch import NO_OPTIONS, Batch, HistoryRetention, PublishOptions, make_batch
+from ppmq.engine.publish.capacity import NoRoom, Overflow
+from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.publish.validate import check_messages
+from ppmq.engine.topics.topic import Topic
+from ppmq.protocol.errors import Code, Refused, quoted
+
+# A frame that also acks may use this much of a full disk, because its acks may be what makes room.
+_ACK_RESERVE_BYTES = 512 << 10
+
+
+def publish(request: Request) -> Step:
+    frame, state, user = request.frame, request.state, request.access.user
+    topic, batch = checked_batch(request)
+    count = len(batch.messages)
+    receipt = request.optional("receipt") if frame.receipt else None
+    if topic and receipt and (offsets := state.idempotency.receipt(topic, user, receipt)):
+        if len(offsets) != count:
+            raise Refused(
+                Code.CONFLICT, f"receipt {quoted(receipt)} was given to {len(offsets)} other messages"
+            )
+        return lambda: {"epoch": topic.log.state.epoch, "offsets": offsets, "duplicates": list(range(count))}
+    producer, known = _sequenced(request, count) if frame.producer or frame.sequence else (None, 0)
+    if split := state.idempotency.split_duplicates(topic, batch, known):
+        batch = split.fresh
+    if batch.messages:
+        check_room(request, topic, batch)
+
+    def step() -> Reply:
+        target = topic or state.catalog.auto_create(request.text("topic"))
+        first = state.publisher.publish(target, batch) if batch.messages else 0
+        offsets = split.offsets(first) if split else [*range(first, first + count)]
+        if receipt:
+            runs = [(offset, 1) for offset in offsets] if split else [(first, count)]
+            state.idempotency.remember_receipt(target, user, receipt, runs)
+        if producer:
+            state.idempotency.set_producer(request.text("producer"), producer)
+        reply: Reply = {"epoch": target.log.state.epoch, "offsets": offsets}
+        if split:
+            reply["duplicates"] = split.duplicates()
+        return reply
+
+    return step
+
+
+def publish_nothing(request: Request) -> Step:
+    """An empty list of messages is checked like any other, but makes no topic."""
+    topic, _ = checked_batch(request)
+    return lambda: {"epoch": topic.log.state.epoch, "offsets": []} if topic else {"offsets": []}
+
+
+def checked_batch(request: Request) -> tuple[Topic | None, Batch]:
+    """Return the frame's topic, or None if that is yet to be made, and its messages, checked."""
+    frame, access, messages = request.frame, request.access, request.frame.messages or []
+    name = frame.topic or request.text("topic")
+    if not access.publishes_all(name):
+        for route_key in {message.route_key for message in messages} or {None}:
+            where = address(name, route_key)
+            access.require(access.may_publish(where), f"publish to {quoted(where)}")
+    topic = request.live_topic()
+    settings = topic.settings if topic else request.catalog.topics.auto_create_settings(name)
+    check_messages(messages, request.frame_bytes, settings, request.state.settings.limits)
+    has_options = frame.identify or frame.history or frame.idempotency_ttl
+    return topic, make_batch(messages, _options(request, settings) if has_options else NO_OPTIONS)
+
+
+def check_room(request: Request, topic: Topic | None, batch: Batch) -> None:
+    """A frame without an id cannot be told of a refusal, so it is given more leeway."""
+    frame, publisher = request.frame, request.state.publisher
+    if frame.id is not None:
+        publisher.check_room(topic, batch)
+        return
+    overflow = Overflow.ALWAYS if request.client.consumes else Overflow.WHEN_EMPTY
+    try:
+        publisher.check_room(topic, batch, overflow, _ACK_RESERVE_BYTES if frame.acks else 0)
+    except NoRoom:
+        if frame.acks:
+            consume.resend_later(request)
+        raise
+
+
+def _options(request: Request, settings: TopicSettings) -> PublishOptions:
+    frame, publisher, retention = request.frame, None, None
+    if frame.identify:
+        publisher = json.encode(request.client.identity(request.info()))
+        if len(publisher) * len(frame.messages or ()) > request.state.settings.limits.frame_bytes:
+            raise Refused(Code.TOO_LARGE, "with info on each message, the frame passes Limits.FrameBytes")
+    if (idempotency_ttl_ns := request.duration_ns("idempotency_ttl")) is not None:
+        _within("idempotency_ttl", idempotency_ttl_ns, settings.idempotency_ttl_ns or -1)
+    if asked := frame.history:
+        if settings.history is None:
+            raise Refused(Code.INVALID, f"history: topic {quoted(settings.name)} has no History")
+        most = HistoryRetention.of(settings.history)
+        ttl_ns, meta_ttl_ns = (
+            request.duration_ns("history", text) if text else None for text in (asked.ttl, asked.meta_ttl)
+        )
+        retention = HistoryRetention(
+            _within("history.size", asked.size, most.size),
+            _within("history.ttl", ttl_ns, most.ttl_ns),
+            _within("history.meta_ttl", meta_ttl_ns, most.meta_ttl_ns),
+        )
+    return PublishOptions(publisher, retention, idempotency_ttl_ns)
+
+
+def _within(field: str, asked: int | None, most: int) -> int:
+    """Return what was asked for, or else the topic's own setting. A setting of 0 is no bound."""
+    if asked is not None and not 0 < asked <= (most or asked):
+        raise Refused(Code.INVALID, f"{field} must be more than 0, and no more than the topic's own setting")
+    return asked or most
+
+
+def _sequenced(request: Request, count: int) -> tuple[Producer | None, int]:
+    """Return the producer as it will be, if it changes, and how many of the messages it has stored before."""
+    producer, sequence = request.producer(), request.number("sequence", 1)
+    if sequence is None:
+        raise Refused(Code.INVALID, "sequence is missing")
+    stored = min(count, max(0, producer.sequence - sequence + 1))
+    return Producer(producer.owner, sequence + count - 1) if stored < count else None, stored

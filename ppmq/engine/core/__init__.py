@@ -1,0 +1,1 @@
+"""What every other layer builds on: the layout of keys, the write batch, timers and clients."""

@@ -1,0 +1,38 @@
+"""What every part of the engine needs: a way to write, the two clocks, and a place in later turns."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+from msgspec import msgpack
+
+from ppmq.engine.core import keys
+from ppmq.engine.core.scheduler import Clock, Scheduler
+from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.storage.interface import Store
+
+SLICE = 250  # One slice of long work handles about this many messages or keys.
+
+# Long work is a generator that yields after each slice, so that other clients get their turns.
+SlicedWork = Iterator[None]
+
+
+class Dispatcher(Protocol):
+    def dispatch(self) -> None:
+        """Send what there is to send. It is called after the commit, so everything stored is durable."""
+
+
+class Context:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self.writes = WriteBatch(store)
+        self.wall = Scheduler(lambda: clock.time_ns())
+        self.monotonic = Scheduler(lambda: clock.monotonic_ns())
+        self.background: deque[SlicedWork] = deque()  # These take turns, one slice at a time.
+        self.dispatchers: dict[Dispatcher, None] = {}  # These may have something to send after the commit.
+
+    def new_id(self) -> int:
+        """Return an id that no topic, queue or transaction has ever had."""
+        last = self.writes.get(keys.LAST_ID)
+        new: int = msgpack.decode(last) + 1 if last else 1
+        self.writes.put(keys.LAST_ID, msgpack.encode(new))
+        return new

@@ -1,0 +1,104 @@
+"""The writes that wait for the next commit. They are laid over the store, so the engine reads its own."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+from ppmq.engine.core import keys
+from ppmq.storage.interface import Pair, Store
+
+
+class Saveable(Protocol):
+    def save(self) -> None:
+        """Put whatever has changed into the write batch."""
+
+
+class WriteBatch:
+    """Every write asks for a sync at the end of its turn, unless it is made inside `with batch.lazy`."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.pending: dict[bytes, bytes | None] = {}  # A value of None deletes its key.
+        self.dirty: dict[Saveable, None] = {}
+        self.needs_sync = False
+        self.lazy = _LazyScope(self)
+        self.commits = 0
+        self.added_bytes = 0  # This many bytes of messages were added since the last commit.
+        self.freed_bytes = 0  # This many were freed since the store was last told so.
+
+    def put(self, key: bytes, value: bytes | None) -> None:
+        """Set a key, or delete it if the value is None."""
+        self.pending[key] = value
+        self.needs_sync = True
+
+    def delete(self, key: bytes) -> None:
+        self.put(key, None)
+
+    def update(self, pairs: Iterable[tuple[bytes, bytes | None]]) -> None:
+        self.pending.update(pairs)
+        self.needs_sync = True
+
+    def mark_dirty(self, part: Saveable) -> None:
+        """Have the part saved once before the next commit, however often it changes until then."""
+        self.dirty[part] = None
+        self.needs_sync = True
+
+    def unmark(self, part: Saveable) -> None:
+        self.dirty.pop(part, None)
+
+    def sync_all(self) -> None:
+        """Have this turn commit the lazy writes too, because a reply will vouch for them."""
+        self.needs_sync = True
+
+    def is_empty(self) -> bool:
+        return not (self.pending or self.dirty)
+
+    def get(self, key: bytes) -> bytes | None:
+        return self.pending[key] if key in self.pending else self.store.get(key)
+
+    def prefetch(self, keys: Iterable[bytes]) -> None:
+        """Announce a `get` of each key, so that a remote store is asked only once."""
+        self.store.prefetch(key for key in keys if key not in self.pending)
+
+    def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
+        pending = {key: value for key, value in self.pending.items() if start <= key < stop}
+        if not pending:
+            return self.store.scan(start, stop, limit)
+        deleted = sum(value is None for value in pending.values())
+        merged = dict(self.store.scan(start, stop, limit + deleted)) | pending
+        return sorted((key, value) for key, value in merged.items() if value is not None)[:limit]
+
+    def items(self, prefix: bytes) -> Iterator[Pair]:
+        """Yield every pair with this prefix, which is cut from the keys."""
+        start = prefix
+        while pairs := self.scan(start, keys.end(prefix), 1000):
+            yield from ((key[len(prefix) :], value) for key, value in pairs)
+            start = pairs[-1][0] + b"\0"
+
+    def commit(self, during_sync: Callable[[], None] | None = None) -> None:
+        """Make one atomic, synced write. If it raises, the engine must be thrown away.
+
+        The store may call `during_sync` while it waits for the disk. That call must write nothing.
+        """
+        while self.dirty:
+            self.dirty.popitem()[0].save()
+        self.needs_sync = False
+        if self.pending:
+            self.store.write(self.pending, during_sync)
+            assert not self.needs_sync, "something changed during the write"
+            self.pending.clear()
+            self.commits += 1
+        self.added_bytes = 0
+
+
+class _LazyScope:
+    """A scope for writes that nobody waits for, such as unconfirmed acks. They join a later commit."""
+
+    def __init__(self, batch: WriteBatch) -> None:
+        self._batch = batch
+        self._outer: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(self._batch.needs_sync)
+
+    def __exit__(self, *_: object) -> None:
+        self._batch.needs_sync = self._outer.pop()

@@ -1,0 +1,110 @@
+"""A batch: messages on their way into one topic's log, with the one measure of their size."""
+
+from functools import lru_cache
+
+from msgspec import Struct
+
+from ppmq.config.settings import HistorySettings
+from ppmq.engine.log.record import encode_lines
+from ppmq.protocol.fast_frame import FastMessage
+from ppmq.protocol.frames import NEVER, Message
+from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
+
+_STAMP_BYTES = 72  # The log adds at most about this much to a message: its Key, Expires and Offset.
+
+# These are the bits of `Batch.fields`. Each says that at least one of the messages has such a field.
+PRIORITY, DELAY, EXPIRES, RETAIN, IDEMPOTENCY_KEY, OTHER_FIELD = (1 << bit for bit in range(6))
+
+# The messages of one publisher mostly repeat these values, and each queue asks for them again.
+delay_ns = lru_cache(256)(parse_duration_ns)
+expires_ns = lru_cache(256)(parse_instant_ns)
+
+
+class HistoryRetention(Struct, frozen=True):
+    """How much history a publish leaves, and for how long. 0 is no bound, but with neither there is none."""
+
+    size: int = 0
+    ttl_ns: int = 0
+    meta_ttl_ns: int = 0
+
+    @classmethod
+    def of(cls, settings: HistorySettings) -> "HistoryRetention":
+        return cls(settings.size or 0, settings.ttl_ns, settings.meta_ttl_ns)
+
+
+class MqttOrigin(Struct, frozen=True, gc=False):
+    """Who published a batch by MQTT, and at which QoS."""
+
+    user: str
+    client_id: str
+    qos: int
+
+
+class PublishOptions(Struct, frozen=True, gc=False):
+    """What a publisher may ask for all the messages of one batch."""
+
+    publisher: bytes | None = None  # This is the JSON that names the publisher on each message.
+    # These two are set where the publisher asks for less than the topic's own settings.
+    retention: HistoryRetention | None = None
+    idempotency_ttl_ns: int | None = None
+    mqtt: MqttOrigin | None = None
+
+
+NO_OPTIONS = PublishOptions()
+
+
+class Batch(Struct, gc=False):
+    messages: list[Message]
+    encoded: bytes  # These are the messages as they were published, a line of JSON each.
+    fields: int  # These bits say what the messages have besides a Key and a text Payload.
+    options: PublishOptions
+    size_bytes: int  # The messages take no more than about this much in a log.
+
+
+def make_batch(messages: list[Message], options: PublishOptions = NO_OPTIONS) -> Batch:
+    """Measure the messages. Every limit on bytes in a topic or on the disk goes by this measure."""
+    fields = 0 if messages and type(messages[0]) is FastMessage else _normalise(messages)
+    encoded = encode_lines(messages)
+    size_bytes = len(encoded) + (_STAMP_BYTES + len(options.publisher or b"")) * len(messages)
+    return Batch(messages, encoded, fields, options, size_bytes)
+
+
+def join_batches(batches: list[Batch]) -> Batch:
+    """Join batches that have the same options."""
+    if len(batches) == 1:
+        return batches[0]
+    messages: list[Message] = []
+    fields = size_bytes = 0
+    for batch in batches:
+        messages += batch.messages
+        fields |= batch.fields
+        size_bytes += batch.size_bytes
+    return Batch(messages, b"".join([b.encoded for b in batches]), fields, batches[0].options, size_bytes)
+
+
+def _normalise(messages: list[Message]) -> int:
+    """Clear what Go sends for unset fields and what is the daemon's to fill. Return `Batch.fields`."""
+    fields = 0
+    for message in messages:
+        if message.payload is None:
+            message.payload = ""
+        if message.key == "":
+            message.key = None
+        if message.offset or message.given_key is not None:
+            message.offset, message.given_key = 0, None
+        if message.expires is not None:
+            if message.expires in ("", NEVER):
+                message.expires = None
+            else:
+                fields |= EXPIRES
+        if message.priority:
+            fields |= PRIORITY
+        if message.retain:
+            fields |= RETAIN
+        if message.delay is not None:
+            fields |= DELAY
+        if message.idempotency_key is not None:
+            fields |= IDEMPOTENCY_KEY
+        if message.route_key is not None or message.tags is not None or message.encoding is not None:
+            fields |= OTHER_FIELD
+    return fields

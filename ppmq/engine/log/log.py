@@ -1,0 +1,353 @@
+"""A topic's log. Each message is stored once, and its bytes go when no queue, cursor or history holds it."""
+
+import secrets
+from collections.abc import Iterator
+from operator import attrgetter
+
+from msgspec import Struct, msgpack
+
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members, spans
+from ppmq.engine.core.context import Context, SlicedWork
+from ppmq.engine.core.scheduler import Timer
+from ppmq.engine.log.batch import EXPIRES, RETAIN, Batch
+from ppmq.engine.log.page_index import PageIndex
+from ppmq.engine.log.record import (
+    RECORD_BYTES,
+    Record,
+    RecordCache,
+    RecordKeys,
+    decode_record,
+    encode_lines,
+    payload_lines,
+    short_lines,
+)
+from ppmq.protocol.frames import NEVER
+from ppmq.protocol.limits import SECOND_NS
+from ppmq.storage.interface import StoreUnusable
+
+_CACHED_PAGES = 8
+_UNRECLAIMED_PAGES = 2
+_SPARSE_RECORDS = 64  # At most this many records wait to be compacted.
+_COMPACT_FROM_BYTES = 1 << 10
+
+_key_of = attrgetter("key")
+
+
+class LogState(Struct, array_like=True):
+    epoch: str
+    last_offset: int = 0
+    size_bytes: int = 0
+    contiguous_from: int = 1  # No message from this offset on is gone.
+    first_page: int = 0  # No record lies before this page.
+    # These are the first and last page below the low watermark whose records are still to be freed.
+    gc_pages: tuple[int, int] | None = None
+    active_ns: int = 0  # This is when the log was made, or last published to with a history.
+    history_from: int = 0  # With 0, the history is empty.
+    history_ttl_ns: int = 0
+    meta_ttl_ns: int = 0
+
+
+class Log:
+    """Queues hold single messages. A cursor or the history holds all from an offset on, its watermark."""
+
+    def __init__(self, context: Context, cache: RecordCache, log_id: int) -> None:
+        self._context, self._writes, self._cache = context, context.writes, cache
+        prefix = keys.owned(log_id)
+        self._state_key, self._pages_key = prefix + keys.STATE, prefix + keys.PAGES
+        self._records_key = prefix + keys.RECORDS
+        if stored := self._writes.get(self._state_key):
+            self.state = msgpack.decode(stored, type=LogState)
+        else:
+            self.state = LogState(epoch=secrets.token_hex(6), active_ns=context.wall.now_ns())
+            self.mark_dirty()
+        self._saved_to = self.state.last_offset + 1  # No page that begins at or after this offset is stored.
+        self._watermarks: dict[object, int] = {}
+        self._low_watermark: int | None = None
+        self._pages: dict[int, PageIndex] = {}
+        self._changed: dict[int, int] = {}  # By page, these messages may have lost their last holder.
+        self._open: Record | None = None  # This record collects the messages of the coming commit.
+        self._sparse: dict[int, None] = {}  # The records that begin at these offsets are mostly released.
+        self._compaction_timer = Timer(context.monotonic, self._compact_all)
+        self._closed = False
+        if self.state.gc_pages:
+            context.background.append(self._collect_garbage())
+
+    def append(self, batch: Batch, dedupe: bool, full_form: bool) -> bytes:
+        """Store the messages under the next offsets. Whoever wants one must `hold` it before the commit.
+
+        Return the lines if they were stored in the full form. That is so if the caller asks for it, and for
+        any batch with Expires or Retain.
+        """
+        messages, needs_keys = batch.messages, dedupe and not all(map(_key_of, batch.messages))
+        if full_form or needs_keys or batch.fields & (EXPIRES | RETAIN) or batch.options.publisher:
+            return self._append_full(batch, dedupe)
+        key_prefix = f"{self.state.epoch}-"
+        if dedupe:
+            self._append(len(messages), None, short_lines(batch.encoded), True, False)
+        elif any(map(_key_of, messages)):
+            lines = (b"\n" + short_lines(batch.encoded)).replace(b'\n"Key":', b'\n"GivenKey":')[1:]
+            self._append(len(messages), key_prefix, lines, False, False)
+        else:
+            lines = short_lines(batch.encoded) if batch.fields else payload_lines(messages)
+            self._append(len(messages), key_prefix, lines, False, not batch.fields)
+        return b""
+
+    def append_lines(self, message_keys: list[str], lines: bytes, dedupe: bool) -> None:
+        """Store a line for each key, as it is, under the next offsets."""
+        self._append(len(message_keys), message_keys, lines, dedupe, False)
+
+    def hold(self, page: int, mask: int) -> None:
+        """The messages must have been appended since the last commit."""
+        self._page(page).hold(mask)
+
+    def release(self, page: int, mask: int) -> None:
+        self._page(page).release(mask)
+        self.free_if_unheld(page, mask)
+
+    def free_if_unheld(self, page: int, mask: int) -> None:
+        """Have the next save free the records of these messages, if nobody holds them."""
+        self._changed[page] = self._changed.get(page, 0) | mask
+        self._writes.mark_dirty(self)
+
+    def record(self, offset: int) -> Record:
+        """Return the record with this message, which must still be held."""
+        if self._open:
+            self._close_record()
+        page, bit = divmod(offset, PAGE)
+        return self._load(page * PAGE + self._page(page).start_of(bit))
+
+    def is_queued(self, offset: int) -> bool:
+        """Say whether any queue holds this message."""
+        page, bit = divmod(offset, PAGE)
+        return 0 < offset <= self.state.last_offset and bool(self._page(page).held() >> bit & 1)
+
+    def oldest_record(self) -> Record | None:
+        self.reclaim()
+        if starts := self._page(self.state.first_page).starts:
+            return self._load(self.state.first_page * PAGE + lowest(starts))
+        start = self._pages_key + keys.u64(self.state.first_page)
+        for key, _ in self._writes.scan(start, keys.end(self._pages_key), 1):
+            page = self.state.first_page = keys.number(key[-8:])
+            return self._load(page * PAGE + lowest(self._page(page).starts))
+        return None
+
+    def published_ns(self, offset: int) -> int:
+        return self.record(offset).published_ns
+
+    def contiguous_from(self) -> int:
+        self.reclaim()
+        return self.state.contiguous_from
+
+    def mark_dirty(self) -> None:
+        """Whoever changes `state` directly calls this."""
+        self._writes.mark_dirty(self)
+
+    def mark_active(self) -> None:
+        self.state.active_ns = self._context.wall.now_ns()
+        self.mark_dirty()
+
+    def set_watermark(self, holder: object, offset: int | None) -> None:
+        """Let the holder hold every message from this offset on, or with None, nothing."""
+        if offset is None:
+            self._watermarks.pop(holder, None)
+        else:
+            self._watermarks[holder] = offset
+        old, self._low_watermark = self._low_watermark, min(self._watermarks.values(), default=None)
+        stop = self.state.last_offset + 1 if self._low_watermark is None else self._low_watermark
+        if old is None or stop <= old:
+            return
+        if stop - old <= PAGE:
+            for page, mask in spans(old, stop - old):
+                self.free_if_unheld(page, mask)
+            return
+        first, last = old >> PAGE_BITS, stop >> PAGE_BITS
+        if earlier := self.state.gc_pages:
+            first, last = min(first, earlier[0]), max(last, earlier[1])
+        else:
+            self._context.background.append(self._collect_garbage())
+        self.state.gc_pages = (first, last)
+        self.mark_dirty()
+
+    def close(self) -> None:
+        """Write nothing more, because the topic is deleted or unloaded."""
+        self._closed = True
+        self._compaction_timer.cancel()
+        self._writes.unmark(self)
+
+    def reclaim(self) -> None:
+        """Free now what the next commit would free, so that `state` is up to date."""
+        if self._changed or self._open:
+            with self._writes.lazy:  # Whatever caused these writes has asked for the sync that it needs.
+                self.save()
+
+    def reclaim_if_behind(self) -> None:
+        """Free the records of a long run of acks while they are still cached. No publish may be under way."""
+        if len(self._changed) > _UNRECLAIMED_PAGES:
+            self.reclaim()
+
+    def save(self) -> None:
+        if self._open:
+            self._close_record()
+        for number, mask in self._changed.items():
+            page = self._page(number)
+            self._free(number, page, mask)
+            self._writes.put(self._pages_key + keys.u64(number), page.encode())
+        self._changed.clear()
+        self._saved_to = self.state.last_offset + 1
+        while len(self._sparse) > _SPARSE_RECORDS:
+            self._compact(next(iter(self._sparse)))
+        if len(self._pages) > _CACHED_PAGES:
+            self._pages.clear()
+        self._writes.put(self._state_key, msgpack.encode(self.state))
+
+    def _append_full(self, batch: Batch, dedupe: bool) -> bytes:
+        epoch, message_keys = self.state.epoch, []
+        for offset, message in enumerate(batch.messages, self.state.last_offset + 1):
+            message.offset = offset
+            if not (dedupe and message.key):
+                message.given_key = message.key
+                message.key = f"{epoch}-{offset}"
+            message.expires = message.expires or NEVER
+            message_keys.append(message.key)
+        lines = encode_lines(batch.messages)
+        if publisher := batch.options.publisher:
+            lines = lines.replace(b"}\n", b',"Publisher":' + publisher + b"}\n")
+        self.append_lines(message_keys, lines, dedupe)
+        return lines
+
+    def _append(self, count: int, keys: RecordKeys, lines: bytes, dedupe: bool, payloads_only: bool) -> None:
+        state = self.state
+        first = state.last_offset + 1
+        state.last_offset += count
+        state.size_bytes += len(lines)
+        self._writes.added_bytes += len(lines)
+        self._writes.mark_dirty(self)
+        now_ns = self._context.wall.now_ns()
+        if len(lines) <= RECORD_BYTES and first >> PAGE_BITS == state.last_offset >> PAGE_BITS:
+            self._collect(Record(first, count, now_ns, dedupe, keys, lines, payloads_only))
+            return
+        for start, stop, piece in _split(first, lines):
+            own = keys[start:stop] if isinstance(keys, list) else keys
+            self._collect(Record(first + start, stop - start, now_ns, dedupe, own, piece, payloads_only))
+
+    def _page(self, number: int) -> PageIndex:
+        page = self._pages.get(number)
+        if page is None:
+            if len(self._pages) > _CACHED_PAGES and not (self._changed or self._open):
+                self._pages.clear()
+            is_new = number << PAGE_BITS >= self._saved_to
+            stored = None if is_new else self._writes.get(self._pages_key + keys.u64(number))
+            page = self._pages[number] = PageIndex(stored)
+        return page
+
+    def _load(self, first: int) -> Record:
+        key = self._records_key + keys.u64(max(first, 0))
+        record = self._cache.get(key)
+        if record is None:
+            stored = self._writes.get(key)
+            if stored is None:
+                raise StoreUnusable(f"the store is damaged: epoch {self.state.epoch} lacks record {first}")
+            record = decode_record(stored)
+            self._cache.add(key, record)
+        return record
+
+    def _collect(self, record: Record) -> None:
+        if self._open:
+            if record.first % PAGE and self._open.absorb(record):
+                return
+            self._close_record()
+        self._open = record
+
+    def _close_record(self) -> None:
+        record, self._open = self._open, None
+        assert record
+        number, bit = divmod(record.first, PAGE)
+        self._changed[number] = self._changed.get(number, 0) | (((1 << record.count) - 1) << bit)
+        self._page(number).starts |= 1 << bit
+        key = self._records_key + keys.u64(record.first)
+        self._writes.put(key, msgpack.encode(record))
+        self._cache.add(key, record)
+
+    def _held(self, number: int, page: PageIndex) -> int:
+        held = page.held()
+        if self._low_watermark is not None:
+            start = max(self._low_watermark - number * PAGE, 0)
+            stop = min(self.state.last_offset + 1 - number * PAGE, PAGE)
+            if start < stop:
+                held |= (1 << stop) - (1 << start)
+        return held
+
+    def _free(self, number: int, page: PageIndex, mask: int) -> None:
+        """Delete the records that have a message in the mask, and no holder."""
+        held, base = self._held(number, page), number * PAGE
+        mask &= ~held
+        while mask:
+            start = page.start_of(lowest(mask))
+            extent = page.extent(start)
+            mask &= ~extent
+            count = min(extent.bit_length(), self.state.last_offset + 1 - base) - start
+            if not held & extent:
+                page.starts ^= 1 << start
+                record = self._load(base + start)
+                self._sparse.pop(record.first, None)
+                self._rewrite(record, None, gone_to=record.first + record.count)
+            elif 4 * (held & extent).bit_count() <= count:
+                # Compaction waits, because a subscriber that acks in order is about to release the rest.
+                self._sparse[base + start] = None
+                self._compaction_timer.fire_by(self._context.monotonic.now_ns() + SECOND_NS)
+
+    def _compact_all(self) -> None:
+        self.reclaim()
+        for first in list(self._sparse):
+            self._compact(first)
+        self.mark_dirty()
+
+    def _compact(self, first: int) -> None:
+        """Rewrite a record without the messages that nobody holds, so that one does not pin the rest."""
+        del self._sparse[first]
+        record = self._load(first)
+        if len(record.stored) < _COMPACT_FROM_BYTES:
+            return
+        number, start = divmod(first, PAGE)
+        everything = (1 << record.count) - 1
+        gone = members(everything & ~(self._held(number, self._page(number)) >> start), first)
+        compacted = record.without(gone)
+        if 3 * len(compacted.stored) <= 2 * len(record.stored):
+            self._rewrite(record, compacted, gone_to=gone[-1] + 1)
+
+    def _rewrite(self, old: Record, new: Record | None, gone_to: int) -> None:
+        key = self._records_key + keys.u64(old.first)
+        self._cache.forget(key)
+        self._writes.put(key, msgpack.encode(new) if new else None)
+        self._writes.freed_bytes += len(old.stored)
+        self.state.size_bytes -= len(old.stored) - (len(new.stored) if new else 0)
+        self.state.contiguous_from = max(self.state.contiguous_from, gone_to)
+
+    def _collect_garbage(self) -> SlicedWork:
+        """Free the records that the low watermark has left behind."""
+        while not self._closed and (pages := self.state.gc_pages):
+            first, last = pages
+            starts = self._page(first).starts
+            from_first_record = starts and (1 << PAGE) - (starts & -starts)
+            self.free_if_unheld(first, from_first_record)
+            self.state.gc_pages = (first + 1, last) if first < last else None
+            if first >= last:
+                return
+            if not first % 4:
+                yield
+
+
+def _split(first: int, lines: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Split lines into records that each lie within one page. Yield their range of indexes and bytes."""
+    index = start = 0
+    while start < len(lines):
+        stop = lines.rfind(b"\n", start, start + RECORD_BYTES) + 1 or lines.index(b"\n", start) + 1
+        piece = lines[start:stop]
+        count = len(piece) - len(piece.replace(b"\n", b""))  # This is quicker than `count`.
+        room = PAGE - (first + index) % PAGE
+        if count > room:
+            count, piece = room, piece[: -len(piece.split(b"\n", room)[-1])]
+        yield index, index + count, piece
+        index += count
+        start += len(piece)

@@ -1,0 +1,206 @@
+"""A record: consecutive messages of one topic, stored as JSON that a delivery can carry undecoded."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from copy import copy
+from functools import cached_property
+from io import BytesIO
+from typing import TypeVar
+
+from msgspec import Struct, json, msgpack, structs
+
+from ppmq.protocol.frames import NEVER, Message
+from ppmq.protocol.times import format_instant
+
+T = TypeVar("T")
+
+RECORD_BYTES = 32 << 10  # A larger message has a record to itself.
+_CACHE_BYTES = 2 << 20
+_OBJECT_BYTES = 220  # Python spends about this much on each cached message beyond its stored text.
+_TEMPLATE_FROM = 6  # From this many messages on, one template is quicker than a line at a time.
+_BEFORE_OFFSET = b',"Expires":"%b","Offset":' % NEVER.encode()
+_PAYLOAD = b'"Payload":'
+_LAST_DIGITS = [b"%03d" % number for number in range(1000)]
+
+# This says where a record's keys are. A list has them all, and the lines are in the full form. A string is
+# what each key has before its offset, and None means that each line has its own; both mean the short form.
+RecordKeys = list[str] | str | None
+
+
+class Record(Struct, array_like=True, dict=True):
+    """In the short form, a line lacks its braces, Expires, Offset, and any Key that the daemon makes."""
+
+    first: int
+    count: int
+    published_ns: int
+    deduped: bool  # The queues have these keys in their dedupe indexes.
+    keys: RecordKeys
+    stored: bytes  # Each message has a line, which is empty once the message is gone.
+    payloads_only: bool  # The lines are in the short form, and lack even the name of their one field.
+
+    @property
+    def offsets(self) -> range:
+        return range(self.first, self.first + self.count)
+
+    def absorb(self, later: "Record") -> bool:
+        """Take the messages that follow, if they are stored alike and fit. Nothing may have been read yet."""
+        alike = self.deduped == later.deduped and self.payloads_only == later.payloads_only
+        if not alike or type(self.keys) is not type(later.keys):
+            return False
+        if len(self.stored) + len(later.stored) > RECORD_BYTES:
+            return False
+        self.count += later.count
+        self.stored += later.stored
+        if isinstance(self.keys, list) and later.keys:
+            self.keys += later.keys
+        return True
+
+    def without(self, offsets: Iterable[int]) -> "Record":
+        """Return a copy in which these messages are gone."""
+        rows, keys = self._rows.copy(), copy(self.keys)
+        for offset in offsets:
+            rows[offset - self.first] = b"\n"
+            if isinstance(keys, list):
+                keys[offset - self.first] = ""
+        return structs.replace(self, keys=keys, stored=b"".join(rows))
+
+    def present(self) -> list[int]:
+        """Return the offsets of the messages that are not gone. The methods below take only those."""
+        return [offset for offset, row in enumerate(self._rows, self.first) if row != b"\n"]
+
+    def key(self, offset: int) -> str:
+        if (keys := self.keys) is None:
+            return self.header(offset).key
+        return keys[offset - self.first] if isinstance(keys, list) else f"{keys}{offset}"
+
+    def line(self, offset: int) -> bytes:
+        """Return the message as it is delivered."""
+        row, keys = (self.stored if self.count == 1 else self._rows[offset - self.first])[:-1], self.keys
+        if isinstance(keys, list):
+            return row
+        if keys is None:
+            return b"{%b%b%d}" % (row, _BEFORE_OFFSET, offset)
+        field = _PAYLOAD if self.payloads_only else b""
+        return b'{"Key":"%b%d",%b%b%b%d}' % (keys.encode(), offset, field, row, _BEFORE_OFFSET, offset)
+
+    def header(self, offset: int) -> "MessageHeader":
+        return _decode_header(self.line(offset))
+
+    def keys_of(self, offsets: Sequence[int]) -> list[str]:
+        if (keys := self.keys) is None:
+            rows = self.stored_of(offsets)[:-1].replace(b"\n", b"},{")
+            return [header.key for header in _decode_headers(b"[{%b}]" % rows)]
+        if isinstance(keys, list):
+            return self._chosen(keys, offsets)
+        if len(offsets) == 1:
+            return [f"{keys}{offsets[0]}"]
+        head, tails = _numerals(offsets)
+        head = keys.encode() + head
+        return (head + (b"," + head).join(tails)).decode().split(",")
+
+    def stored_of(self, offsets: Sequence[int]) -> bytes:
+        return self.stored if len(offsets) == self.count else b"".join(self._chosen(self._rows, offsets))
+
+    def json_items(self, offsets: Sequence[int]) -> bytes:
+        """Return these messages as they are delivered, with commas between them."""
+        if len(offsets) < _TEMPLATE_FROM:
+            return b",".join(map(self.line, offsets))
+        if isinstance(self.keys, list):
+            return self.stored_of(offsets)[:-1].replace(b"\n", b",")
+        return self._expanded(offsets, b"}")
+
+    def all_with_time(self) -> bytes:
+        """Return what `with_time` makes of all its lines."""
+        if isinstance(self.keys, list):
+            return with_time(self.stored, self.published_ns)
+        return self._expanded(self.offsets, with_time(b"}\n", self.published_ns)[:-1]) + b","
+
+    @cached_property
+    def _rows(self) -> list[bytes]:
+        """These are the stored lines, each with its newline. `readlines` is quicker than `split`."""
+        return BytesIO(self.stored).readlines()
+
+    def _chosen(self, column: list[T], offsets: Sequence[int]) -> list[T]:
+        first = self.first
+        if isinstance(offsets, range):
+            return column[offsets.start - first : offsets.stop - first]
+        return [column[offset - first] for offset in offsets]
+
+    def _expanded(self, offsets: Sequence[int], ending: bytes) -> bytes:
+        """Turn lines of the short form into full ones, by making one template of them all and filling it."""
+        head, tails = _numerals(offsets)
+        opening, closing, blanks = b"{", b"%b%b%%b%b" % (_BEFORE_OFFSET, head, ending), tails
+        if isinstance(self.keys, str):
+            prefix, field = self.keys.encode().replace(b"%", b"%%"), _PAYLOAD if self.payloads_only else b""
+            opening, blanks = b'{"Key":"%b%b%%b",%b' % (prefix, head, field), tails * 2
+            blanks[::2] = blanks[1::2] = tails
+        rows = self.stored_of(offsets)[:-1].replace(b"%", b"%%").replace(b"\n", b"%b,%b" % (closing, opening))
+        return b"".join((opening, rows, closing)) % tuple(blanks)
+
+
+class MessageHeader(Struct, rename="pascal", gc=False):
+    """The fields by which a message is found, and by which it is permitted."""
+
+    key: str
+    given_key: str | None = None
+    route_key: str = ""
+
+
+_decode_header = json.Decoder(MessageHeader).decode
+_decode_headers = json.Decoder(list[MessageHeader]).decode
+decode_record = msgpack.Decoder(Record).decode
+decode_messages = json.Decoder(list[Message]).decode
+encode_lines = json.Encoder().encode_lines
+
+
+def short_lines(encoded: bytes) -> bytes:
+    """Take the braces off lines of JSON objects."""
+    return encoded[1:-2].replace(b"}\n{", b"\n") + b"\n"
+
+
+def payload_lines(messages: list[Message]) -> bytes:
+    return encode_lines([message.payload for message in messages])
+
+
+def _numerals(offsets: Sequence[int]) -> tuple[bytes, list[bytes]]:
+    """Return the decimal digits with which all these offsets begin, and the rest of each."""
+    thousands, rest = divmod(offsets[0], 1000)
+    if thousands and isinstance(offsets, range) and rest + len(offsets) <= 1000:
+        return b"%d" % thousands, _LAST_DIGITS[rest : rest + len(offsets)]
+    return b"", json.encode(list(offsets))[1:-1].split(b",")
+
+
+def with_fields(line: bytes, **fields: object) -> bytes:
+    """Add fields to a stored message, without decoding it."""
+    return b"%b,%b" % (line[:-1], json.encode(fields)[1:])
+
+
+def with_time(lines: bytes, published_ns: int) -> bytes:
+    """Turn full lines into items of a JSON array, each with its Time and with a comma after it."""
+    return lines.replace(b"}\n", b',"Time":"%b"},' % format_instant(published_ns).encode())
+
+
+class RecordCache:
+    """It keeps the records that were read last, by their key in the store. All logs share one."""
+
+    def __init__(self) -> None:
+        self._records: OrderedDict[bytes, tuple[Record, int]] = OrderedDict()
+        self._size_bytes = 0
+
+    def get(self, key: bytes) -> Record | None:
+        if entry := self._records.get(key):
+            self._records.move_to_end(key)
+            return entry[0]
+        return None
+
+    def add(self, key: bytes, record: Record) -> None:
+        size_bytes = 2 * len(record.stored) + _OBJECT_BYTES * (record.count + 4)
+        if size_bytes <= _CACHE_BYTES:
+            self._records[key] = (record, size_bytes)
+            self._size_bytes += size_bytes
+            while self._size_bytes > _CACHE_BYTES:
+                self._size_bytes -= self._records.popitem(last=False)[1][1]
+
+    def forget(self, key: bytes) -> None:
+        if entry := self._records.pop(key, None):
+            self._size_bytes -= entry[1]

@@ -1,0 +1,49 @@
+"""What STATS says of sessions."""
+
+from heapq import nlargest
+
+from ppmq.engine.mqtt_sessions.router import SessionRouter
+from ppmq.engine.mqtt_sessions.session import Session
+from ppmq.engine.queue.queue_store import DELAYED, QueueState
+
+_LISTED = 100
+
+
+def session_stats(sessions: dict[str, Session], router: SessionRouter) -> dict[str, object]:
+    totals = router.log.state
+    dropped = sum(totals.drops.values())
+    listed = nlargest(_LISTED, sessions.values(), key=router.queues.size)
+    return {
+        "connected": sum(session.sink is not None for session in sessions.values()),
+        "sessions": len(sessions),
+        "subscriptions": router.subscriptions.counts.total(),
+        "bytes": router.log.size_bytes(),
+        "enqueued": totals.enqueued,
+        "queued": totals.enqueued - totals.acked - totals.expired - dropped,
+        "acked": totals.acked,
+        "expired": totals.expired,
+        "dropped": dropped,
+        "drops": dict(totals.drops),
+        "clients": {session.client_id: _of_session(session, router) for session in listed},
+    }
+
+
+def _of_session(session: Session, router: SessionRouter) -> dict[str, object]:
+    entry = session.entry
+    queue = router.queues.of(session) if entry.queue_id else None
+    state = queue.store.state if queue else QueueState()
+    return {
+        "user": entry.user,
+        "connected": session.sink is not None,
+        "subscriptions": len(session.subscriptions),
+        "enqueued": state.enqueued + entry.sent_direct,
+        "delayed": queue.store.count(DELAYED) if queue else 0,
+        "ready": queue.waiting() if queue else 0,
+        "in_flight": queue.in_flight() if queue else 0,
+        "dead": 0,
+        "acked": state.acked + entry.sent_direct,
+        "replaced": 0,
+        "expired": state.expired,
+        "dropped": sum(state.drops.values()),
+        "drops": dict(state.drops),
+    }

@@ -1,0 +1,1 @@
+"""The one way by which messages enter a topic, whichever protocol brought them."""

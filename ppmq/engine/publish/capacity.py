@@ -1,0 +1,62 @@
+"""Whether a topic has room for a batch, under its MaxQueued and MaxBytes."""
+
+from enum import IntEnum
+
+from ppmq.engine.log.batch import Batch
+from ppmq.engine.queue.queue import Queue
+from ppmq.engine.queue.queue_store import DEAD
+from ppmq.engine.topics.topic import Topic
+from ppmq.protocol.errors import Code, Refused, quoted
+from ppmq.protocol.frames import Message
+
+
+class NoRoom(Refused):
+    """The same publish may be accepted later."""
+
+
+class Overflow(IntEnum):
+    """How far a publish may pass MaxQueued and MaxBytes. Only one that cannot be told of a refusal may."""
+
+    NEVER = 0
+    WHEN_EMPTY = 1  # Without this, a frame that is larger than the limit would wait for ever.
+    ALWAYS = 2
+
+
+def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
+    settings = topic.settings
+    if limit := settings.max_queued:
+        for name, queue in topic.queues.items():
+            size = queue.store.size() + topic.reserved
+            if size + len(batch.messages) <= limit or (overflow and not size):
+                continue
+            if (count := _growth(queue, batch.messages)) and size + count > limit:
+                raise NoRoom(
+                    Code.QUEUE_FULL,
+                    f"subscriber {quoted(name)} has {size} messages of topic {quoted(topic.name)}, "
+                    f"and MaxQueued is {limit}: no room for {count} more",
+                )
+    if limit := settings.max_bytes:
+        if len(batch.messages) == 1 and batch.size_bytes > limit and not overflow:
+            raise Refused(
+                Code.TOO_LARGE,
+                f"the message takes {batch.size_bytes} bytes, "
+                f"and MaxBytes of topic {quoted(topic.name)} is {limit}",
+            )
+        if topic.log.state.size_bytes + topic.reserved_bytes + batch.size_bytes > limit:
+            topic.log.reclaim()  # This frees what was acknowledged since the last commit.
+        size = topic.log.state.size_bytes + topic.reserved_bytes
+        if size + batch.size_bytes > limit and (size or not overflow):
+            raise NoRoom(
+                Code.QUEUE_FULL,
+                f"topic {quoted(topic.name)} has {size} bytes, held by {topic.largest_holder()}, "
+                f"and MaxBytes is {limit}: no room for {batch.size_bytes} more",
+            )
+
+
+def _growth(queue: Queue, messages: list[Message]) -> int:
+    """Count what the queue would gain, which leaves out what it does not want and what replaces another."""
+    wanted = [message for message in messages if queue.wants(message.route_key)]
+    if not queue.topic_settings.dedupe:
+        return len(wanted)
+    olds = map(queue.store.by_key, {message.key for message in wanted if message.key})
+    return sum(not message.key for message in wanted) + sum(not old or old.lane == DEAD for old in olds)

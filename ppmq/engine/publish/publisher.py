@@ -1,0 +1,81 @@
+"""The one way into a topic. Frames, MQTT and transactions all ask `check_room`, and then call `publish`."""
+
+from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.log.batch import IDEMPOTENCY_KEY, NO_OPTIONS, Batch, join_batches
+from ppmq.engine.publish.capacity import NoRoom, Overflow, check_topic_limits
+from ppmq.engine.publish.idempotency import Idempotency
+from ppmq.engine.topics.registry import TopicRegistry
+from ppmq.engine.topics.topic import Topic
+from ppmq.protocol.errors import Code, quoted
+
+_STAGED_BYTES = 256 << 10
+
+
+class _Staged:
+    """The batches of one topic that have been promised its next offsets."""
+
+    __slots__ = ("batches", "next_offset")
+
+    def __init__(self, next_offset: int) -> None:
+        self.batches: list[Batch] = []
+        self.next_offset = next_offset
+
+
+class Publisher:
+    """It stages consecutive publishes and appends them as one batch, since much of the cost is per batch.
+
+    Whoever else is about to look at a topic calls `flush` first. The engine does so for every command.
+    """
+
+    def __init__(self, writes: WriteBatch, topics: TopicRegistry, idempotency: Idempotency) -> None:
+        self._writes, self._topics, self._idempotency = writes, topics, idempotency
+        self._staged: dict[Topic, _Staged] = {}
+        self._staged_bytes = 0
+
+    def check_room(
+        self, topic: Topic | None, batch: Batch, overflow: Overflow = Overflow.NEVER, reserve_bytes: int = 0
+    ) -> None:
+        """Raise NoRoom unless the topic and the disk can take the batch. A topic not yet made is None.
+
+        The batch may use `reserve_bytes` of the space that a full disk keeps for acks.
+        """
+        is_limited = topic and (topic.settings.max_queued or topic.settings.max_bytes)
+        if topic and is_limited and topic.settings.when_full == "reject" and overflow != Overflow.ALWAYS:
+            self.flush()
+            check_topic_limits(topic, batch, overflow)
+        wanted_bytes = self._writes.added_bytes + self._staged_bytes + batch.size_bytes - reserve_bytes
+        if cause := self._writes.store.no_space_reason(wanted_bytes):
+            self.flush()
+            raise NoRoom(Code.DISK_FULL, cause + self._largest_topic())
+
+    def publish(self, topic: Topic, batch: Batch) -> int:
+        """Publish messages that are checked and no duplicates, and return the offset of the first."""
+        if batch.options is not NO_OPTIONS or self._staged_bytes > _STAGED_BYTES:
+            self.flush()
+        staged = self._staged.get(topic)
+        if staged is None:
+            staged = self._staged[topic] = _Staged(topic.log.state.last_offset + 1)
+        first = staged.next_offset
+        staged.next_offset += len(batch.messages)
+        staged.batches.append(batch)
+        self._staged_bytes += batch.size_bytes
+        if batch.fields & IDEMPOTENCY_KEY:
+            self._idempotency.remember_keys(topic, batch, first)
+        if batch.options is not NO_OPTIONS:
+            self.flush()
+        return first
+
+    def flush(self) -> None:
+        """Append what is staged to its topics."""
+        if self._staged:
+            staged, self._staged, self._staged_bytes = self._staged, {}, 0
+            for topic, waiting in staged.items():
+                topic.append(join_batches(waiting.batches))
+
+    def _largest_topic(self) -> str:
+        sizes = {t.log.state.size_bytes + t.reserved_bytes: t for t in self._topics.loaded.values()}
+        if not (size_bytes := max(sizes, default=0)):
+            return ""
+        topic = sizes[size_bytes]
+        name, holder = quoted(topic.name), topic.largest_holder()
+        return f"; topic {name} has the most, {size_bytes} bytes, held by {holder}"

@@ -1,0 +1,86 @@
+"""Checks the messages of a frame against the limits and their topic, before anything changes."""
+
+import binascii
+
+from ppmq.config.settings import TopicSettings
+from ppmq.engine.log.batch import delay_ns, expires_ns
+from ppmq.protocol.addresses import check_route_key
+from ppmq.protocol.errors import Code, Refused, quoted
+from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastMessage
+from ppmq.protocol.frames import Message
+from ppmq.protocol.limits import Limits
+
+
+def check_messages(messages: list[Message], frame_bytes: int, topic: TopicSettings, limits: Limits) -> None:
+    """Raise Refused for the first message that may not be published."""
+    is_small = frame_bytes <= limits.payload_bytes and limits.key_bytes >= FAST_KEY_BYTES
+    if is_small and messages and type(messages[0]) is FastMessage:
+        return  # The decoder has checked them.
+    # A character takes at most four bytes, so shorter texts need no measuring.
+    long_key, long_payload, priorities = limits.key_bytes // 4, limits.payload_bytes // 4, topic.priorities
+    for index, m in enumerate(messages):
+        if (
+            not 0 <= m.priority < priorities
+            or m.expires
+            or m.encoding
+            or m.route_key
+            or m.tags
+            or m.delay
+            or m.idempotency_key
+            or (m.payload and len(m.payload) > long_payload)
+            or (m.key and len(m.key) > long_key)
+        ):
+            _check(m, index, topic, limits)
+
+
+def _check(message: Message, index: int, topic: TopicSettings, limits: Limits) -> None:
+    if not 0 <= message.priority < topic.priorities:
+        raise Refused(
+            Code.INVALID,
+            f"messages[{index}].Priority is {quoted(message.priority)}; "
+            f"topic {quoted(topic.name)} has 0 to {topic.priorities - 1}",
+        )
+    field = "Payload"
+    try:
+        if message.encoding:
+            field = "Encoding"
+            if message.encoding != "base64":
+                raise ValueError(f'{quoted(message.encoding)} is unknown; only "base64" is')
+            field = "Payload"
+            _check_size(
+                len(binascii.a2b_base64(message.payload or "", strict_mode=True)), limits.payload_bytes
+            )
+        else:
+            _check_text(message.payload, limits.payload_bytes)
+        field = "Key"
+        _check_text(message.key, limits.key_bytes)
+        if message.expires:
+            field = "Expires"
+            expires_ns(message.expires)
+        if message.delay:
+            field = "Delay"
+            delay_ns(message.delay)
+        if message.route_key:
+            field = "RouteKey"
+            _check_text(message.route_key, limits.key_bytes)
+            check_route_key(message.route_key)
+        if message.idempotency_key:
+            field = "IdempotencyKey"
+            _check_text(message.idempotency_key, limits.key_bytes)
+        if message.tags:
+            field = "Tags"
+            _check_text("".join(name + text for name, text in message.tags.items()), limits.key_bytes)
+    except OverflowError as error:
+        raise Refused(Code.TOO_LARGE, f"messages[{index}].{field} {error}") from None
+    except ValueError as error:
+        raise Refused(Code.INVALID, f"messages[{index}].{field}: {error}") from None
+
+
+def _check_text(text: str | None, limit_bytes: int) -> None:
+    if text and 4 * len(text) > limit_bytes:
+        _check_size(len(text.encode()), limit_bytes)
+
+
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise OverflowError(f"has {size_bytes} bytes; the limit is {limit_bytes}")

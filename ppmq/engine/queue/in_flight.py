@@ -1,0 +1,169 @@
+"""The messages that were delivered and are not yet settled, and who holds them. All this is in memory."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from ppmq.engine.core.client import Client, SubscribeOptions
+from ppmq.protocol.frames import Ack
+
+_Queue = TypeVar("_Queue")
+
+
+class Worker(Generic[_Queue]):
+    """A client that has subscribed, across all the queues that it consumes."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.consumers: dict[_Queue, Consumer] = {}
+        self.deliveries = 0
+        self.held = 0  # It has this many messages in flight.
+        # This is set while the worker retries a possible poison message of that queue alone, or waits to.
+        # It gets nothing else until it holds nothing.
+        self.solo_retry_queue: _Queue | None = None
+
+
+class Consumer:
+    """A worker's place in one queue."""
+
+    def __init__(self, worker: Worker[Any], options: SubscribeOptions, restricted: bool) -> None:
+        self.worker, self.client = worker, worker.client
+        self.options = options
+        self.restricted = restricted  # It may not receive every address of the topic.
+        self.in_flight: dict[InFlightBatch, None] = {}
+        self.held = 0  # It has this many messages in flight.
+
+
+class InFlightBatch:
+    """Messages that were sent together: plain ones from one lane and record, or one with metadata."""
+
+    def __init__(
+        self,
+        consumer: Consumer,
+        lane: int,
+        position: int,
+        mask: int,
+        offsets: Sequence[int],
+        keys: list[str],
+        deduped: bool,
+        has_metadata: bool,
+    ) -> None:
+        self.consumer = consumer
+        self.delivery = consumer.worker.deliveries
+        self.lane = lane
+        self.position = position  # This is the position of its first message.
+        self.mask = mask  # This has its positions within their page, or is 0 once any is settled or replaced.
+        self.offsets, self.keys = offsets, keys  # These stay as they were sent.
+        self.deduped = deduped
+        self.has_metadata = has_metadata
+        # Both times are on the monotonic clock, and a deadline of 0 is never.
+        self.sent_ns = 0
+        self.deadline_ns = 0
+
+    @cached_property
+    def unsettled(self) -> dict[int, str]:
+        """This has, by offset, the keys of the messages that are not yet settled."""
+        return dict(zip(self.offsets, self.keys, strict=True))
+
+    def position_of(self, offset: int) -> int:
+        return self.position if self.has_metadata else offset
+
+
+class InFlightTable:
+    """What one queue has in flight.
+
+    Most batches are acknowledged whole, so their messages are indexed only once somebody asks for one.
+    """
+
+    def __init__(self) -> None:
+        self._by_offset: dict[int, InFlightBatch] = {}
+        self._by_key: dict[Ack, int] = {}  # A key is in flight at most once.
+        self._unindexed: dict[Ack, InFlightBatch] = {}  # Each is here under its first offset and first key.
+        # The unindexed batches are either all deduped or all not, so that no two of them share a key.
+        self._deduped = False
+        # A newer version has replaced these offsets. On disk they are gone, and only an ack still counts.
+        self.superseded: set[int] = set()
+
+    @property
+    def by_offset(self) -> dict[int, InFlightBatch]:
+        if self._unindexed:
+            self._index()
+        return self._by_offset
+
+    @property
+    def by_key(self) -> dict[Ack, int]:
+        if self._unindexed:
+            self._index()
+        return self._by_key
+
+    def add(self, sent: InFlightBatch) -> None:
+        consumer, count = sent.consumer, len(sent.keys)
+        if sent.deduped != self._deduped:
+            self._index()
+            self._deduped = sent.deduped
+        self._unindexed[sent.offsets[0]] = self._unindexed[sent.keys[0]] = sent
+        consumer.in_flight[sent] = None
+        consumer.held += count
+        consumer.worker.held += count
+        if sent.has_metadata or not sent.mask:
+            self._index()
+
+    def has_key_conflict(self, keys: list[str], deduped: bool) -> bool:
+        """Say whether any of these keys is in flight. A batch with a superseded message is always indexed."""
+        by_key = self._by_key if deduped == self._deduped else self.by_key
+        return bool(by_key) and not by_key.keys().isdisjoint(keys)
+
+    def remove_whole(self, acks: list[Ack], holder: Consumer | None) -> tuple[list[InFlightBatch], list[Ack]]:
+        """Remove the unindexed batches that the acks begin with. Return those, and the other acks.
+
+        If a holder is given, only its own batches are removed.
+        """
+        removed, start = [], 0
+        while start < len(acks) and (sent := self._unindexed.get(first := acks[start])):
+            consumer, count = sent.consumer, len(sent.keys)
+            expected = sent.keys if isinstance(first, str) else list(sent.offsets)
+            if holder not in (None, consumer) or acks[start : start + count] != expected:
+                break
+            del self._unindexed[sent.offsets[0]], self._unindexed[sent.keys[0]], consumer.in_flight[sent]
+            consumer.held -= count
+            consumer.worker.held -= count
+            removed.append(sent)
+            start += count
+        return removed, acks[start:]
+
+    def find(self, acks: Iterable[Ack]) -> dict[InFlightBatch, set[int]]:
+        """Return the offsets that these acks name, by the batch in which each is in flight."""
+        found: dict[InFlightBatch, set[int]] = {}
+        by_key, by_offset = self.by_key.get, self.by_offset.get
+        offsets: set[int] = {by_key(ack, ack) for ack in acks}  # type: ignore[arg-type]
+        while offsets:
+            if sent := by_offset(offset := offsets.pop()):
+                if len(sent.unsettled) > 4 * len(offsets):
+                    own = {other for other in offsets if other in sent.unsettled}
+                else:
+                    own = offsets.intersection(sent.unsettled)
+                offsets -= own
+                own.add(offset)
+                found[sent] = own
+        return dict(sorted(found.items(), key=lambda item: item[0].position)) if len(found) > 1 else found
+
+    def remove(self, sent: InFlightBatch, offsets: Iterable[int]) -> list[str]:
+        """Remove these messages of a batch, and return their keys."""
+        unsettled, by_key, by_offset, consumer = sent.unsettled, self.by_key, self.by_offset, sent.consumer
+        keys = []
+        for offset in offsets:
+            keys.append(key := unsettled.pop(offset))
+            del by_key[key], by_offset[offset]
+        sent.mask = 0
+        if not unsettled:
+            del consumer.in_flight[sent]
+        consumer.held -= len(keys)
+        consumer.worker.held -= len(keys)
+        return keys
+
+    def _index(self) -> None:
+        for first, sent in self._unindexed.items():
+            if isinstance(first, int):
+                self._by_offset.update(dict.fromkeys(sent.offsets, sent))
+                self._by_key.update(zip(sent.keys, sent.offsets, strict=True))
+        self._unindexed.clear()

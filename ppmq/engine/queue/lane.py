@@ -1,0 +1,132 @@
+"""A lane: an ordered set of positions, stored as one bitmap for each page."""
+
+from collections.abc import Hashable
+
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE_BITS, lowest, to_bytes
+from ppmq.engine.core.write_batch import WriteBatch
+
+_CACHED_PAGES = 8
+_NOWHERE = 1 << 62
+
+
+class Lane:
+    """A position that is in flight is only reserved in memory, and stays in its lane on disk.
+
+    So delivering writes nothing, and a restart resends.
+    """
+
+    def __init__(self, writes: WriteBatch, prefix: bytes, count: int = 0, head: int = _NOWHERE) -> None:
+        self._writes = writes
+        self._prefix = prefix
+        self.count = count
+        self.head = head  # No position lies before this page, so a scan from here meets few tombstones.
+        self._tail = _NOWHERE  # No position lies after this page. It is known once the lane has been empty.
+        self.reserved_count = 0
+        self._reserved: dict[int, int] = {}  # By page, these are in flight or wait for a message that is.
+        self._pages: dict[int, int] = {}
+        self._changed: set[int] = set()
+        self._read_from: dict[Hashable, int] = {}  # By reader, nothing before this position is there for it.
+
+    def page(self, number: int) -> int:
+        mask = self._pages.get(number)
+        if mask is None:
+            if not self.count or number > self._tail:
+                return 0
+            if len(self._pages) > _CACHED_PAGES and not self._changed:
+                self._pages.clear()
+            stored = self._writes.get(self._prefix + keys.u64(number))
+            mask = self._pages[number] = int.from_bytes(stored or b"")
+        return mask
+
+    def add(self, page: int, mask: int) -> None:
+        self._pages[page] = self.page(page) | mask
+        self._changed.add(page)
+        if page < self.head or not self.count:
+            self.head = page
+        if page > self._tail or not self.count:
+            self._tail = page
+        self.count += mask.bit_count()
+        self._rewind(page, mask)
+
+    def remove(self, page: int, mask: int) -> None:
+        left = self._pages[page] = self.page(page) ^ mask
+        assert not left & mask, "a position left a lane that it was not in"
+        self._changed.add(page)
+        self.count -= mask.bit_count()
+        self._clear_reserved(page, mask)
+        if not left and page == self.head:
+            self.head += 1
+
+    def reserve(self, page: int, mask: int) -> None:
+        self._reserved[page] = self._reserved.get(page, 0) | mask
+        self.reserved_count += mask.bit_count()
+
+    def unreserve(self, page: int, mask: int) -> None:
+        self._clear_reserved(page, mask)
+        self._rewind(page, mask)
+
+    def waiting(self, page: int) -> int:
+        """Return the positions of this page that are not reserved."""
+        return self.page(page) & ~self._reserved.get(page, 0)
+
+    def next_waiting(self, reader: Hashable = None) -> tuple[int, int] | None:
+        """Return the first page with positions that are neither reserved nor skipped for this reader."""
+        if self.count == self.reserved_count:
+            return None
+        position = self._read_from.get(reader, 0)
+        while found := self.next_from(position):
+            page, mask = found
+            if mask := mask & ~self._reserved.get(page, 0):
+                self._read_from[reader] = (page << PAGE_BITS) + lowest(mask)
+                return page, mask
+            position = (page + 1) << PAGE_BITS
+        self._read_from[reader] = _NOWHERE
+        return None
+
+    def next_from(self, position: int) -> tuple[int, int] | None:
+        """Return the first page that has positions from this one on, and the mask of those."""
+        if not self.count or position >= _NOWHERE:
+            return None
+        page, bit = divmod(max(position, self.head << PAGE_BITS), 1 << PAGE_BITS)
+        if mask := self.page(page) >> bit << bit:
+            return page, mask
+        if page >= self._tail:
+            return None
+        if mask := self.page(page + 1):
+            return page + 1, mask
+        with self._writes.lazy:  # The scan must see the pages that have changed.
+            self.save()
+        from_head = page == self.head and not bit
+        for key, stored in self._writes.scan(self._prefix + keys.u64(page + 2), keys.end(self._prefix), 1):
+            page = keys.number(key[-8:])
+            if from_head:
+                self.head = page
+            return page, int.from_bytes(stored)
+        return None
+
+    def skip_for(self, reader: Hashable, position: int) -> None:
+        self._read_from[reader] = position + 1
+
+    def forget(self, reader: Hashable) -> None:
+        self._read_from.pop(reader, None)
+
+    def save(self) -> None:
+        for page in self._changed:
+            self._writes.put(self._prefix + keys.u64(page), to_bytes(self._pages[page]) or None)
+        self._changed.clear()
+        if len(self._pages) > _CACHED_PAGES:
+            self._pages.clear()
+
+    def _clear_reserved(self, page: int, mask: int) -> None:
+        if mask := mask & self._reserved.get(page, 0):
+            self.reserved_count -= mask.bit_count()
+            self._reserved[page] ^= mask
+            if not self._reserved[page]:
+                del self._reserved[page]
+
+    def _rewind(self, page: int, mask: int) -> None:
+        start = page << PAGE_BITS
+        for reader, position in self._read_from.items():
+            if position > start:
+                self._read_from[reader] = min(position, start + lowest(mask))

@@ -1,0 +1,325 @@
+"""What a queue stores: its lanes, metadata, timers, dedupe index and counters.
+
+A subscriber's queue and an MQTT session's each have a QueueStore, and nothing else writes those keys.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from msgspec import Struct, msgpack, structs
+
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE_BITS, lowest, members, single
+from ppmq.engine.core.context import Context
+from ppmq.engine.core.durable_timers import DurableTimers, TimerState
+from ppmq.engine.log.log import Log
+from ppmq.engine.queue.dedupe import DedupeIndex
+from ppmq.engine.queue.lane import Lane
+
+# Priority p has two lanes: 2p for redeliveries, and 2p + 1 for fresh messages. These three follow them.
+DELAYED, DEAD, WITH_METADATA = 0xFE00, 0xFE01, 0xFE02
+MAX_PRIORITIES = DELAYED // 2
+
+EXPIRED = "expired"
+
+_TIMER_SLACK_NS = 2_000_000
+_READ_AHEAD = 128  # A walk prefetches the metadata of this many positions.
+
+
+def fresh_lane(priority: int) -> int:
+    return 2 * priority + 1
+
+
+def retry_lane(priority: int) -> int:
+    return 2 * priority
+
+
+class Reference(Struct, array_like=True, gc=False):
+    """A message in one queue. A plain one is only a bit in a lane; any other is stored as its metadata."""
+
+    position: int  # This orders the lane. It is the offset, or that of the first version that was replaced.
+    offset: int
+    priority: int
+    lane: int
+    due_ns: int = 0  # At this time a delayed message is ready, or a dead letter is dropped.
+    expires_ns: int = 0
+    attempts: int = 0  # This many attempts have ended.
+    possible_poison: bool = False  # A worker was lost while it held this message, so it is retried alone.
+    reason: str | None = None
+
+    def has_metadata(self) -> bool:
+        return bool(self.position != self.offset or self.lane >= DELAYED or self.expires_ns or self.attempts)
+
+    def timer_ns(self) -> int:
+        return min(self.due_ns, self.expires_ns) or self.due_ns or self.expires_ns
+
+
+class Counters(Protocol):
+    expired: int
+    drops: dict[str, int]
+
+
+def count_drops(counters: Counters, count: int, reason: str) -> None:
+    if reason == EXPIRED:
+        counters.expired += count
+    else:
+        counters.drops[reason] = counters.drops.get(reason, 0) + count
+
+
+class QueueState(Struct, array_like=True):
+    enqueued: int = 0
+    acked: int = 0
+    replaced: int = 0
+    expired: int = 0
+    drops: dict[str, int] = {}
+    lanes: list[tuple[int, int, int]] = []  # Each lane that is not empty has its number, count and head.
+    timers: TimerState | None = None
+    paused: bool = False
+
+
+class QueueOwner(Protocol):
+    """The queue that a QueueStore belongs to."""
+
+    def wake(self) -> None:
+        """A message may have become ready."""
+
+    def dropped(self, offsets: Sequence[int], reason: str) -> None:
+        """These messages have left the queue without an ack, as expired or for another reason."""
+
+    def is_in_flight(self, offset: int) -> bool: ...
+
+
+_decode_state = msgpack.Decoder(QueueState).decode
+_decode_reference = msgpack.Decoder(Reference).decode
+
+
+class QueueStore:
+    """It holds each of its messages in the log, and counts how each one enters and leaves."""
+
+    def __init__(self, context: Context, queue_id: int, log: Log, owner: QueueOwner) -> None:
+        self._context, self._writes, self.log, self.owner = context, context.writes, log, owner
+        self._prefix = prefix = keys.owned(queue_id)
+        self._metadata_key = prefix + keys.METADATA
+        self.closed = False
+        if stored := self._writes.get(prefix + keys.STATE):
+            self.state = _decode_state(stored)
+        else:
+            self.state = QueueState()
+            self._writes.put(keys.end(prefix + keys.LANES), b"")
+            self.mark_dirty()
+        self._timer_state = self.state.timers = self.state.timers or TimerState()
+        self.lanes: dict[int, Lane] = {}  # They are kept in order of their numbers.
+        for number, count, head in self.state.lanes:
+            self.lanes[number] = Lane(self._writes, prefix + keys.LANES + keys.u16(number), count, head)
+        self.ready_lanes = [(number, lane) for number, lane in self.lanes.items() if number < DELAYED]
+        self._read_ahead = -1
+        if self._timer_state.count:
+            self.timers.start()
+
+    @staticmethod
+    def state_key(queue_id: int) -> bytes:
+        """Return the one key that opening a queue reads."""
+        return keys.owned(queue_id) + keys.STATE
+
+    # These three are made on first use, because a wide fan-out opens thousands of queues for a moment.
+
+    @cached_property
+    def with_metadata(self) -> Lane:
+        """This lane lists the positions whose Reference is stored. Each of them is in another lane too."""
+        return self.lane(WITH_METADATA)
+
+    @cached_property
+    def index(self) -> DedupeIndex:
+        return DedupeIndex(self._writes, self._prefix + keys.DEDUPE)
+
+    @cached_property
+    def timers(self) -> DurableTimers:
+        prefix, state = self._prefix + keys.TIMERS, self._timer_state
+        return DurableTimers(self._context, prefix, state, self._on_due, _TIMER_SLACK_NS, self._metadata_key)
+
+    # These methods only read.
+
+    def lane(self, number: int) -> Lane:
+        lane = self.lanes.get(number)
+        if lane is None:
+            lane = Lane(self._writes, self._prefix + keys.LANES + keys.u16(number))
+            self.lanes = dict(sorted({**self.lanes, number: lane}.items()))
+            self.ready_lanes = [(number, lane) for number, lane in self.lanes.items() if number < DELAYED]
+        return lane
+
+    def count(self, number: int) -> int:
+        return self.lanes[number].count if number in self.lanes else 0
+
+    def ready_count(self) -> int:
+        """Count the messages that are ready or in flight."""
+        return sum([lane.count for _, lane in self.ready_lanes])
+
+    def size(self) -> int:
+        """Count the messages that MaxQueued bounds, which are all but the dead letters."""
+        return self.ready_count() + self.count(DELAYED)
+
+    def is_empty(self) -> bool:
+        return not any(lane.count for lane in self.lanes.values())
+
+    def next_timer_ns(self) -> int:
+        """Return when a message is next due or expires, or 0 if none will."""
+        return self.timers.timer.due_ns if self._timer_state.count else 0
+
+    def metadata(self, position: int) -> Reference:
+        return _decode_reference(self._writes.get(self._metadata_key + keys.u64(position)) or b"")
+
+    def reference(self, lane: int, position: int) -> Reference:
+        """Return the reference at a position of a lane, and prefetch those that a walk will need next."""
+        page, mask = single(position)
+        if not (stored := self.with_metadata.page(page)) & mask:
+            return Reference(position, position, lane // 2, lane)
+        if (start := position - position % _READ_AHEAD) != self._read_ahead:
+            self._read_ahead, near = start, range(start, start + _READ_AHEAD)
+            self._writes.prefetch(self._metadata_key + keys.u64(at) for at in near if stored & single(at)[1])
+        return self.metadata(position)
+
+    def at(self, position: int, priority: int | None = None) -> Reference | None:
+        """Return the reference at this position, if any. Giving its priority saves a look in every lane."""
+        page, mask = single(position)
+        if self.with_metadata.page(page) & mask:
+            return self.metadata(position)
+        for number in self.lanes if priority is None else (fresh_lane(priority), retry_lane(priority)):
+            if number in self.lanes and self.lanes[number].page(page) & mask:
+                return Reference(position, position, number // 2, number)
+        return None
+
+    def by_key(self, key: str) -> Reference | None:
+        entry = self.index.get(key)
+        return self.at(*entry) if entry else None
+
+    def by_offset(self, offset: int) -> Reference | None:
+        if not self.log.is_queued(offset):
+            return None
+        record = self.log.record(offset)
+        reference = self.by_key(record.key(offset)) if record.deduped else self.at(offset)
+        return reference if reference and reference.offset == offset else None
+
+    def walk(self, first_lane: int, last_lane: int, position: int = 0) -> Iterator[Reference]:
+        """Yield the references of these lanes, from a position in the first. They may change meanwhile."""
+        for number in [number for number in self.lanes if first_lane <= number <= last_lane]:
+            position = position if number == first_lane else 0
+            while found := self.lanes[number].next_from(position):
+                position = (found[0] << PAGE_BITS) + lowest(found[1])
+                yield self.reference(number, position)
+                position += 1
+
+    # These methods change plain messages, a page at a time.
+
+    def add_plain(self, lane: int, page: int, mask: int) -> None:
+        self.lane(lane).add(page, mask)
+        self.log.hold(page, mask)
+        self.state.enqueued += mask.bit_count()
+        self._writes.mark_dirty(self)
+
+    def move_plain(self, lane: int, to_lane: int, page: int, mask: int) -> None:
+        self.lanes[lane].remove(page, mask)
+        self.lane(to_lane).add(page, mask)
+        self._writes.mark_dirty(self)
+
+    def ack_plain(self, lane: int, page: int, mask: int) -> None:
+        """The caller removes the keys of deduped messages from the index."""
+        self._remove_plain(lane, page, mask)
+        self.state.acked += mask.bit_count()
+
+    def drop_plain(self, lane: int, page: int, mask: int, reason: str) -> None:
+        offsets = rest = members(mask, page << PAGE_BITS)
+        while rest:
+            record = self.log.record(rest[0])
+            inside = [offset for offset in rest if offset < record.first + record.count]
+            if record.deduped:
+                self.index.remove(record.keys_of(inside))
+            rest = rest[len(inside) :]
+        self._remove_plain(lane, page, mask)
+        self.count_drops(offsets, reason)
+
+    # These methods change one message, whether it is plain or not.
+
+    def add(self, reference: Reference) -> None:
+        self._insert(reference)
+        self.log.hold(*single(reference.offset))
+        self.state.enqueued += 1
+
+    def move(self, reference: Reference, **changed: object) -> None:
+        self._delete(reference)
+        self._insert(structs.replace(reference, **changed))
+        self.owner.wake()
+
+    def remove(self, reference: Reference) -> None:
+        """The caller counts how the message ended, and sees to its key in the index."""
+        self._delete(reference)
+        self.log.release(*single(reference.offset))
+
+    def drop(self, reference: Reference, reason: str) -> None:
+        """Give a message up, in whatever state it is."""
+        record = self.log.record(reference.offset)
+        if record.deduped:
+            self.index.remove((record.key(reference.offset),))
+        self.remove(reference)
+        self.count_drops((reference.offset,), reason)
+
+    def count_drops(self, offsets: Sequence[int], reason: str) -> None:
+        count_drops(self.state, len(offsets), reason)
+        self._writes.mark_dirty(self)
+        self.owner.dropped(offsets, reason)
+
+    def mark_dirty(self) -> None:
+        """Whoever changes `state` directly calls this."""
+        self._writes.mark_dirty(self)
+
+    def save(self) -> None:
+        self.state.lanes.clear()
+        for number, lane in self.lanes.items():
+            lane.save()
+            if lane.count:
+                self.state.lanes.append((number, lane.count, lane.head))
+        self._writes.put(self._prefix + keys.STATE, msgpack.encode(self.state))
+
+    def close(self) -> None:
+        """Write nothing more, because the queue is deleted or unloaded."""
+        self.closed = True
+        if timers := vars(self).pop("timers", None):
+            timers.timer.cancel()
+        self._writes.unmark(self)
+
+    def _remove_plain(self, lane: int, page: int, mask: int) -> None:
+        self.lanes[lane].remove(page, mask)
+        self.log.release(page, mask)
+        self._writes.mark_dirty(self)
+
+    def _insert(self, reference: Reference) -> None:
+        page, mask = single(reference.position)
+        self.lane(reference.lane).add(page, mask)
+        if reference.has_metadata():
+            position = keys.u64(reference.position)
+            self.with_metadata.add(page, mask)
+            self._writes.put(self._metadata_key + position, msgpack.encode(reference))
+            if at_ns := reference.timer_ns():
+                self.timers.add(at_ns, position)
+        self._writes.mark_dirty(self)
+
+    def _delete(self, reference: Reference) -> None:
+        page, mask = single(reference.position)
+        self.lanes[reference.lane].remove(page, mask)
+        if reference.has_metadata():
+            position = keys.u64(reference.position)
+            self.with_metadata.remove(page, mask)
+            self._writes.put(self._metadata_key + position, None)
+            if at_ns := reference.timer_ns():
+                self.timers.remove(at_ns, position)
+        self._writes.mark_dirty(self)
+
+    def _on_due(self, position: bytes) -> None:
+        reference = self.metadata(keys.number(position))
+        if 0 < reference.expires_ns <= self._context.wall.now_ns():
+            self.drop(reference, EXPIRED)
+        elif reference.lane == DEAD:
+            self.drop(reference, "dead_ttl")
+        else:
+            lane = retry_lane if reference.attempts else fresh_lane
+            self.move(reference, lane=lane(reference.priority), due_ns=0)

@@ -1,0 +1,69 @@
+"""The clients that have subscribed, and which queues each of them consumes."""
+
+from collections.abc import Iterable
+
+from ppmq.engine.core.client import Client
+from ppmq.engine.queue.in_flight import Consumer, Worker
+from ppmq.engine.queue.queue import Queue
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._by_client: dict[Client, Worker[Queue]] = {}
+
+    def consumer(self, client: Client, queue: Queue) -> Consumer | None:
+        worker = self._by_client.get(client)
+        return worker.consumers.get(queue) if worker else None
+
+    def held_by(self, client: Client) -> int:
+        """Count the messages that the client has in flight."""
+        worker = self._by_client.get(client)
+        return worker.held if worker else 0
+
+    def wake(self, client: Client) -> None:
+        if worker := self._by_client.get(client):
+            for queue in worker.consumers:
+                queue.wake()
+
+    def match_queue(self, queue: Queue) -> None:
+        """Find the consumers of a queue that is new, has other settings, or is being deleted."""
+        for client in self._by_client:
+            self.match_client(client, (queue,))
+        queue.wake()
+
+    def match_client(self, client: Client, queues: Iterable[Queue]) -> None:
+        """Make the client a consumer of just those of these queues that it has subscribed to."""
+        worker = self._by_client.get(client) or self._by_client.setdefault(client, Worker(client))
+        for queue in queues:
+            topic, consumer = queue.topic_settings.name, worker.consumers.get(queue)
+            options = client.subscription(queue.subscriber.name, topic)
+            if options is None or queue.orphaned or not client.access.receives_some(topic):
+                if consumer:
+                    queue.detach(consumer)
+            elif consumer:
+                consumer.options = options
+                queue.wake()
+            else:
+                queue.dispatcher.add(Consumer(worker, options, not client.access.receives_all(topic)))
+
+    def apply_rights(self, client: Client) -> None:
+        """The client's rights have changed. What it may no longer receive returns at no attempt's cost."""
+        for subscriber, topic in list(client.subscriptions):
+            if not client.access.acts_as(subscriber):
+                del client.subscriptions[subscriber, topic]
+        if worker := self._by_client.get(client):
+            self.match_client(client, list(worker.consumers))
+            for queue, consumer in worker.consumers.items():
+                consumer.restricted = not client.access.receives_all(queue.topic_settings.name)
+                for lane in queue.store.lanes.values():
+                    lane.forget(consumer)
+
+    def remove(self, client: Client, reason: str | None, deliveries_sent: int | None) -> None:
+        """Take back what the client holds, as `Engine.disconnect` describes."""
+        if worker := self._by_client.pop(client, None):
+            alone = worker.held == 1
+            for queue, consumer in list(worker.consumers.items()):
+                for sent in list(consumer.in_flight):
+                    if reason and (deliveries_sent is None or sent.delivery < deliveries_sent):
+                        queue.fail_lost(sent, reason, alone)
+                queue.detach(consumer)

@@ -1,0 +1,1 @@
+"""Topics, which join a log to its queues, and the catalog of all that exist."""

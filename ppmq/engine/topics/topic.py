@@ -1,0 +1,151 @@
+"""A topic: its log, and the queues, cursors and history that hold it."""
+
+from msgspec import Struct
+
+from ppmq.config.settings import SubscriberSettings, TopicSettings
+from ppmq.engine.core.bitmaps import single
+from ppmq.engine.core.context import Context
+from ppmq.engine.core.scheduler import Timer
+from ppmq.engine.log.batch import RETAIN, Batch, HistoryRetention
+from ppmq.engine.log.cursors import Cursors
+from ppmq.engine.log.history import History
+from ppmq.engine.log.log import Log
+from ppmq.engine.log.record import RecordCache
+from ppmq.engine.queue.queue import Queue, QueueServices
+from ppmq.engine.queue.queue_store import DEAD
+from ppmq.engine.topics.observer import TopicObserver
+from ppmq.engine.topics.retained import Retained
+from ppmq.protocol.errors import quoted
+
+# The holding queue keeps an auto-created topic's messages until a subscriber is bound for them.
+HOLDING = ""
+
+
+class TopicServices(Struct, frozen=True):
+    """What all topics share."""
+
+    context: Context
+    records: RecordCache
+    queues: QueueServices
+    observers: list[TopicObserver]
+
+
+class Topic:
+    def __init__(self, services: TopicServices, topic_id: int, name: str) -> None:
+        self._services, context = services, services.context
+        self._now_ns = context.wall.now_ns
+        self.id = topic_id
+        self.name = name
+        self.log = Log(context, services.records, topic_id)
+        self.cursors = Cursors(context.writes, topic_id, self.log)
+        self.history = History(context, self.log)
+        self.retained = Retained(context, services.observers, topic_id, name, self.log.state.epoch)
+        self.queues: dict[str, Queue] = {}  # The keys are subscribers' names, and HOLDING.
+        self.deleting_queues: list[Queue] = []  # These are deleted, but still have messages to release.
+        # Prepared publishes hold room for this many messages and bytes.
+        self.reserved = 0
+        self.reserved_bytes = 0
+        self.configure(None)
+
+    def configure(self, settings: TopicSettings | None) -> None:
+        """Take up new settings. Without any, the topic is an orphan."""
+        self.orphaned = settings is None
+        self.settings = settings = settings or TopicSettings(self.name)
+        self._retention = HistoryRetention.of(settings.history) if settings.history else None
+        if holding := self.queues.get(HOLDING):
+            holding.topic_settings = settings
+
+    def open_queue(self, queue_id: int, subscriber: str) -> Queue:
+        return Queue(self._services.queues, queue_id, self.log, self.settings, SubscriberSettings(subscriber))
+
+    def set_queue(self, subscriber: str, queue: Queue | None) -> None:
+        """Add or remove a queue. The holding queue takes new messages only while there is no other."""
+        if queue:
+            self.queues[subscriber] = queue
+        else:
+            del self.queues[subscriber]
+        if holding := self.queues.get(HOLDING):
+            holding.routes = ("#",) if len(self.queues) == 1 else ()
+
+    def has_subscribers(self) -> bool:
+        return len(self.queues) > (HOLDING in self.queues) or bool(self.deleting_queues)
+
+    def append(self, batch: Batch) -> None:
+        """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this."""
+        settings, state, observers = self.settings, self.log.state, self._services.observers
+        first, full_form = state.last_offset + 1, False
+        for observer in observers:
+            full_form |= observer.needs_lines(self.name)
+        lines = self.log.append(batch, settings.dedupe, full_form)
+        if self._retention or (state.history_from and not self.orphaned):
+            self.history.extend(first, batch.options.retention or self._retention)
+        for queue in self.queues.values():
+            if queue.routes:
+                queue.enqueue(batch, first)
+        for observer in observers:
+            observer.published(settings, state.epoch, first, batch, lines)
+        if batch.fields & RETAIN:
+            self.retained.update(batch, lines, settings.expire)
+        if settings.max_bytes and settings.when_full == "drop":
+            self._trim(settings.max_bytes, batch.size_bytes)
+
+    def next_deadline_ns(self) -> int:
+        """Return when the topic must be in memory again, on the wall clock, or 0 for never."""
+        deadlines = [timer.due_ns for timer in self._timers()]
+        if self.log.state.gc_pages:
+            deadlines.append(self._now_ns())
+        return min(filter(None, (*deadlines, self.idle_expiry_ns())), default=0)
+
+    def fire_due_timers(self) -> None:
+        for timer in self._timers():
+            if 0 < timer.due_ns <= self._now_ns():
+                timer.fire()
+
+    def idle_expiry_ns(self) -> int:
+        """Return when MetaTTL removes the topic if nothing more happens, or 0 while it holds anything."""
+        state = self.log.state
+        if not (self._retention and (ttl_ns := state.meta_ttl_ns or self._retention.meta_ttl_ns)):
+            return 0
+        self.log.reclaim()
+        holds = state.size_bytes or self.retained.state.count or self.cursors.by_name or self.reserved
+        return 0 if holds else state.active_ns + ttl_ns
+
+    def largest_holder(self) -> str:
+        last = self.log.state.last_offset
+        holders = [(self.reserved, "prepared publishes"), (last + 1 - self.history.first(), "its history")]
+        holders += [(last - c.offset, f"cursor {quoted(name)}") for name, c in self.cursors.by_name.items()]
+        for name, queue in self.queues.items():
+            holder = f"subscriber {quoted(name)}" if name != HOLDING else "the queue for its first subscriber"
+            holders.append((queue.store.size() + queue.store.count(DEAD), holder))
+        count, holder = max(holders)
+        return f"{holder} ({count} messages)" if count else "nobody"
+
+    def unload(self) -> None:
+        """Write nothing more. The topic must have no subscribers."""
+        self.log.close()
+        for timer in self._timers():
+            timer.cancel()
+        if holding := self.queues.get(HOLDING):
+            holding.close()
+
+    def _timers(self) -> list[Timer]:
+        timers = [self.history.timer, self.retained.timers.timer]
+        if holding := self.queues.get(HOLDING):
+            timers.append(holding.store.timers.timer)
+        return timers
+
+    def _trim(self, limit_bytes: int, incoming_bytes: int) -> None:
+        """Drop the oldest records. A publish frees about its own size, so a lowered limit acts gradually."""
+        log = self.log
+        if log.state.size_bytes > limit_bytes:
+            log.reclaim()
+        limit_bytes = max(limit_bytes, log.state.size_bytes - 2 * incoming_bytes)
+        while log.state.size_bytes > limit_bytes and (record := log.oldest_record()):
+            offsets = record.offsets
+            for queue in (*self.queues.values(), *self.deleting_queues):
+                for reference in filter(None, map(queue.store.by_offset, offsets)):
+                    queue.store.drop(reference, "max_bytes")
+            self.cursors.overtake(offsets[-1])
+            self.history.drop_to(offsets[-1])
+            log.free_if_unheld(*single(record.first))
+            log.reclaim()

@@ -1,0 +1,1 @@
+"""Watchers, which follow topics live and hold nothing."""

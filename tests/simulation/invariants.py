@@ -1,0 +1,99 @@
+"""What the clients were told, held against docs/guarantees.md. Each payload begins with a unique token."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ppmq.protocol.frames import NEVER
+from ppmq.protocol.times import parse_instant_ns
+from tests.rig import COUNTS
+
+WHOLE = "whole"  # the topic that may lose nothing, and whose subscriber `a` acks for good
+
+
+@dataclass
+class Unit:
+    """Messages that must appear all or none: a frame's, or a transaction's."""
+
+    topic: str
+    tokens: list = field(default_factory=list)
+    may_appear: bool = True
+    must_appear: bool = False
+
+
+def token_of(message):
+    return int(message["Payload"][1:].partition(">")[0])
+
+
+class InvariantChecker:
+    def __init__(self, disk, clock):
+        self._disk, self._clock = disk, clock
+        self.units = []  # by token
+        self.due_ns = {}  # by token, where no newer version can make it earlier
+        self.received = defaultdict(set)  # tokens, by topic and subscriber
+        self.acked = set()
+        self._offsets = {}  # by token
+        self._tokens = {}  # by topic and offset
+        self._newest = 0
+        self._counts = {}
+
+    def new_token(self, unit):
+        unit.tokens.append(len(self.units))
+        self.units.append(unit)
+        return unit.tokens[-1]
+
+    def placed(self, token, offset):
+        topic = self.units[token].topic
+        if topic == WHOLE:  # elsewhere one may be dropped or replaced before its first commit
+            assert token in self._disk.tokens, f"message {token} was shown before it was durable"
+        if "/" not in topic:  # those of the pattern come and go, under new epochs
+            assert self._offsets.setdefault(token, offset) == offset, f"message {token} was stored twice"
+            assert self._tokens.setdefault((topic, offset), token) == token, f"offset {offset} was reused"
+
+    def saw(self, topic, messages):
+        for message in messages:
+            unit = self.units[token := token_of(message)]
+            assert unit.may_appear, f"message {token} was refused, rolled back or is undecided"
+            assert unit.topic == topic
+            self.placed(token, message["Offset"])
+
+    def delivered(self, topic, subscriber, messages):
+        self.saw(topic, messages)
+        now_ns, received = self._clock.time_ns(), self.received[topic, subscriber]
+        priorities = [message.get("Priority", 0) for message in messages]
+        assert topic == "jobs" or priorities == sorted(priorities)  # with Dedupe, a place may stay
+        for message in messages:
+            token = token_of(message)
+            assert token in self._disk.tokens, f"message {token} was delivered before it was durable"
+            assert self.due_ns.pop(token, 0) <= now_ns, f"message {token} came before its time"
+            if message["Expires"] != NEVER:
+                assert parse_instant_ns(message["Expires"]) > now_ns, f"message {token} had expired"
+            if (topic, subscriber) == (WHOLE, "a"):
+                assert token not in self.acked, f"message {token} came again after a confirmed ack"
+                if token not in received:
+                    assert message["Offset"] == self._newest + 1, "a message was skipped or overtaken"
+                    self._newest += 1
+            received.add(token)
+
+    def counted(self, topics):
+        """STATS, after a commit. Subscriber `a` takes every message of the file's topics."""
+        for name, topic in topics.items():
+            for subscriber, counts in topic["subscribers"].items():
+                assert counts["enqueued"] == sum(counts[count] for count in COUNTS), (name, subscriber)
+                assert min(counts[count] for count in COUNTS) >= 0, (name, subscriber)
+                if subscriber == "a":
+                    assert counts["enqueued"] == topic["offset"], name
+                if subscriber in "ab":  # nobody deletes these, but `b` leaves the config at times
+                    ended = [counts[count] for count in ("enqueued", "acked", "expired", "dropped")]
+                    before = self._counts.get((name, subscriber), ended)
+                    assert all(map(int.__le__, before, ended)), f"{name}: counts went back"
+                    self._counts[name, subscriber] = ended
+        lost = [queue for queue in self._counts if queue[1] not in topics[queue[0]]["subscribers"]]
+        assert not lost, f"{lost} vanished"
+
+    def drained(self):
+        received = self.received[WHOLE, "a"]
+        for unit in self.units:
+            if unit.topic == WHOLE:
+                arrived = received.intersection(unit.tokens)
+                assert len(arrived) in (0, len(unit.tokens)), f"only some of {unit.tokens} were stored"
+                assert arrived or not unit.must_appear, f"{unit.tokens} were confirmed, and are lost"
