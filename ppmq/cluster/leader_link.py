@@ -18,6 +18,7 @@ from ppmq.cluster.handshake import (
 from ppmq.config.cluster import host_and_port
 from ppmq.config.errors import ConfigError
 from ppmq.config.settings import Settings
+from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.daemon.net.socket_layer import SocketLayer
@@ -155,7 +156,7 @@ class _Outgoing(SocketLayer):
     """The socket layer of a link takes no slot from the clients, and can close its own half."""
 
     def __init__(self, above: Receiver, link: LeaderLink, limits: Limits) -> None:
-        super().__init__(above, ConnectionLimits(limits))
+        super().__init__(above, ConnectionLimits(limits, ListeningClock()))
         self._link = link
         self._half_closed = False
 

@@ -1,12 +1,13 @@
 """Runs the engine on the event loop. All frames that arrive in one turn of the loop share one commit."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
 from ppmq.config.settings import Settings
+from ppmq.daemon.fair_share import FairShare
+from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.daemon.logs import log
 from ppmq.engine.core.client import Client
 from ppmq.engine.core.host import Host
@@ -17,16 +18,21 @@ _RETRY_WAITING_S = 0.02
 _RELOAD_S = 0.5  # After a failure, the tries to load the engine are this far apart.
 _FIRST_RELOAD_S = 1.0  # Frames wait this long for the first try, before they are refused.
 _RECLAIM_S = 1.0
+# However long it takes to hear every source once, no more than this counts towards clients' deadlines.
+_UNHEARD_NS = 100_000_000
 
 
 class WorkSource(Protocol):
     """A source brings the engine work. It is a connection, a push subscriber or an internal request."""
 
-    def work(self, engine: Engine | None) -> None:
-        """Hand the engine a bounded amount of work, and hold the replies.
+    def work(self, engine: Engine | None) -> int:
+        """Hand the engine a bounded amount of work, and hold the replies. Return the size of both.
 
-        It is None while the store is down.
+        The engine is None while the store is down.
         """
+
+    def backlog_bytes(self) -> int:
+        """Estimate how much work it has. In a crowded turn, those with little are favoured."""
 
     def poll_socket(self) -> bool:
         """Read what has arrived since the event loop last looked, if that is cheap.
@@ -51,9 +57,16 @@ class EngineLoop:
     """
 
     def __init__(
-        self, store: Store | None, settings: Settings, host: Host, fail: Callable[[Exception], None]
+        self,
+        store: Store | None,
+        settings: Settings,
+        host: Host,
+        fail: Callable[[Exception], None],
+        clock: ListeningClock | None = None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
+        self.clock = clock or ListeningClock()
+        self.share: FairShare[WorkSource] = FairShare(self.clock.real_ns)
         self.settings = settings
         self.sources: dict[WorkSource, None] = {}
         self.engine: Engine | None = None
@@ -66,6 +79,8 @@ class EngineLoop:
         self._reopening: Future[None] | None = None
         self._reloads = 0  # This counts the tries to reload since a running engine last failed.
         self._active: dict[WorkSource, None] = {}
+        # A crowded turn had no time for these, and they have not been served since.
+        self._unheard: set[WorkSource] = set()
         # The last commit answered these, so they may be about to send more.
         self._served: dict[WorkSource, None] = {}
         self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
@@ -112,7 +127,7 @@ class EngineLoop:
     def retry_waiting(self) -> None:
         self._retry = None
         if self._waiting:
-            self._active = self._waiting | self._active
+            self._active = self._active | self._waiting if self._unheard else self._waiting | self._active
             self.wake()
 
     def is_idle(self) -> bool:
@@ -134,7 +149,7 @@ class EngineLoop:
         self._store = self._reopening = None
 
     def _load(self, store: Store) -> Engine:
-        engine = Engine(store, self.settings, time, self._host)
+        engine = Engine(store, self.settings, self.clock, self._host)
         for source in self.sources:
             if client := source.client():
                 engine.connect(client)
@@ -145,9 +160,12 @@ class EngineLoop:
 
     def _turn(self) -> None:
         self._soon = False
-        active, self._active = self._active, {}
+        active, self._active, clock = self._active, {}, self.clock
+        if not self._unheard:
+            clock.stop_listening(_UNHEARD_NS)
 
         def send_replies() -> None:
+            clock.discount()
             for source in active:
                 source.after_commit()
 
@@ -155,10 +173,9 @@ class EngineLoop:
             if self.engine is None and self._store:
                 self._reload(self._store)
             engine = self.engine
-            for source in active:
-                source.work(engine)
+            active = self._work(active, engine)
             if engine:
-                self._join_group_commit(active, engine)
+                clock.discount()
                 self._served = active if engine.run_turn(send_replies) else {}
             else:
                 send_replies()
@@ -166,6 +183,8 @@ class EngineLoop:
             self._active |= active
             self._discard_engine(error)
             return
+        finally:
+            clock.discount()
         if engine is None:
             if self._store:
                 self._sleep(_RELOAD_S)
@@ -177,12 +196,39 @@ class EngineLoop:
         if (sleep_ns := engine.sleep_ns()) is not None:
             self._sleep(sleep_ns / 1e9)
 
+    def _work(self, active: dict[WorkSource, None], engine: Engine | None) -> dict[WorkSource, None]:
+        """Serve as many sources as fit in a turn, and return those. The rest come first in the next."""
+        share = self.share
+        if len(active) > 1:
+            served = share.serve(active, lambda source: source.work(engine))
+            if len(served) < len(active):
+                self._postpone(active, served)
+                if engine:  # The clock that would time the lazy writes may stand still.
+                    engine.writes.sync_all()
+                return served
+        else:
+            share.begin()
+            for source in active:
+                source.work(engine)
+        if self._unheard:
+            self._unheard.clear()
+        if engine:
+            self._join_group_commit(active, engine)
+        return active
+
+    def _postpone(self, active: dict[WorkSource, None], served: dict[WorkSource, None]) -> None:
+        rest = {source: None for source in active if source not in served}
+        self._unheard = self._unheard.intersection(rest) if self._unheard else set(rest)
+        self._active = rest | self._active
+        self.wake()
+
     def _join_group_commit(self, active: dict[WorkSource, None], engine: Engine) -> None:
         """Let clients that answer our last replies share this turn's sync, and so save another."""
         for source in self._served:
             if source not in active and source.poll_socket():
                 active[source] = self._active.pop(source, None)
-                source.work(engine)
+                if not self.share.spend(source.work(engine)):
+                    return
 
     def _sleep(self, sleep_s: float) -> None:
         if not sleep_s:
@@ -239,8 +285,11 @@ class EngineLoop:
         writes = self.engine.writes
         idle, self._commits_seen = writes.commits == self._commits_seen, writes.commits
         freed_bytes, writes.freed_bytes = writes.freed_bytes, 0
+        if not self._unheard:
+            self.clock.stop_listening(0)  # A turn may follow before the sockets are read again.
         try:
             if writes.store.reclaim(freed_bytes, idle) or not idle:
                 self._reclaim_soon()
         except (StoreFailed, StoreUnusable) as error:
             self._discard_engine(error)
+        self.clock.discount()

@@ -26,9 +26,9 @@ class InternalRequest:
     def client(self) -> None:
         """Return nothing, since a request does not outlive its engine."""
 
-    def work(self, engine: Engine | None) -> None:
+    def work(self, engine: Engine | None) -> int:
         if self._outcome is not None:
-            return
+            return 0
         if engine is None:
             self.recover()
         elif self._running:
@@ -40,10 +40,14 @@ class InternalRequest:
                 reply = engine.handle(client, self._frame, 0)
             except Refused as refusal:
                 self._outcome = refusal
-                return
+                return 0
             if not isinstance(reply, dict):
                 self._running = reply
             self._outcome = reply if isinstance(reply, dict) else engine.resume(reply)
+        return 0
+
+    def backlog_bytes(self) -> int:
+        return 0
 
     def poll_socket(self) -> bool:
         return False

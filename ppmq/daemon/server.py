@@ -36,6 +36,7 @@ from ppmq.storage.interface import Store
 from ppmq.storage.opening import data_location, open_store
 
 _FLUSH_S = 2.0  # At a stop, frames that have already arrived get this long to be handled.
+_TICK_S = 0.95  # The budget's ticks are at least this far apart, in time for which we have listened.
 _GC_ALLOCATIONS = 20_000  # The collector may run rarely, since frames make many objects and few cycles.
 
 # Such a function opens the listeners of an optional protocol, which is imported only when configured.
@@ -202,7 +203,7 @@ class Daemon:
             "connections": len(self.connections.open),
             "max_connections": limits.connections,
             "buffers": {
-                "bytes": budget.reading_bytes + budget.deferred_bytes + budget.writing_bytes,
+                "bytes": budget.total_bytes(),
                 "max_bytes": limits.buffered_bytes,
             },
             "refused": dict(self.connections.refusals),
@@ -225,12 +226,15 @@ class Daemon:
         self._stop.set()
 
     async def _housekeeping(self) -> None:
-        watchdog_s = systemd.watchdog_interval_s()
+        watchdog_s, clock = systemd.watchdog_interval_s(), self.engine_loop.clock
+        ticked_s = clock.now_s()
         while True:
             if watchdog_s:
                 systemd.notify("WATCHDOG=1")
             await asyncio.sleep(min(watchdog_s or 1, 1))
-            self.budget.tick()
+            if clock.now_s() - ticked_s >= _TICK_S:
+                ticked_s = clock.now_s()
+                self.budget.tick()
             repeats.sum_up()
             self.engine_loop.retry_waiting()  # Another program may have freed the disk.
 

@@ -10,6 +10,7 @@ from ppmq.config.listeners import HttpSettings
 from ppmq.config.settings import Settings
 from ppmq.config.users import Rights, UserSettings
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.daemon.net.listeners import open_listener
 from tests.network_rig import PASSWORD, hashed
@@ -48,7 +49,7 @@ def run_against_page(script, **config):
             "Http",
             listener,
             authenticator,
-            ConnectionLimits(settings.limits),
+            ConnectionLimits(settings.limits, ListeningClock()),
             lambda: HttpConnection(pages()),
         ):
             await script(get, authenticator, settings)

@@ -16,6 +16,7 @@ from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.limits import KIB
 
 _TURN_BYTES = 128 * KIB
+_LARGE_BYTES = 64 * KIB
 _UNREAD_ANSWERED_BYTES = 1024 * KIB  # We handle this much input from a client that reads none of our answers.
 
 # The loop reads into these and hands them over at once, so all connections share them.
@@ -33,7 +34,7 @@ class MqttConnection(BaseConnection):
         self._machine = MqttStateMachine(self, listener)
         self._checking: asyncio.Task[FatalProtocolError | None] | None = None
         self._fault: FatalProtocolError | None = None  # An error found between turns waits here for the next.
-        self._connack_sent = False
+        self._connack_sent = self._gets_large = False
         self._heard_s = 0.0  # Its last whole packet came at this time.
         self._keep_alive_timer: asyncio.TimerHandle | None = None
 
@@ -52,7 +53,7 @@ class MqttConnection(BaseConnection):
         if machine.stage is Stage.OVER:
             return
         machine.framer.feed(data)
-        self._progress = None
+        self._moves += 1
         self._engine_loop.activate(self)
         if (size_bytes := len(machine.framer)) >= ALLOWANCE_BYTES:
             self._throttle_input(size_bytes, machine.stage is Stage.OPEN, may_ack=True)
@@ -76,6 +77,7 @@ class MqttConnection(BaseConnection):
 
     def flush(self) -> None:
         if data := self._machine.encoder.take():
+            self._gets_large = len(data) >= _LARGE_BYTES or (self._gets_large and self.holds_messages())
             self.send(data)
 
     def warn(self, cause: str) -> None:
@@ -88,7 +90,7 @@ class MqttConnection(BaseConnection):
     def client(self) -> None:
         """Return nothing, since a new engine loads the session from the store."""
 
-    def work(self, engine: Engine | None) -> None:
+    def work(self, engine: Engine | None) -> int:
         machine, engine_loop = self._machine, self._engine_loop
         sessions = engine.state.sessions if engine else None
         self._limits = engine_loop.settings.limits  # A reload applies to open MQTT connections too.
@@ -100,16 +102,25 @@ class MqttConnection(BaseConnection):
                 machine.end(sessions)
             else:
                 machine.checked(sessions, checked.result())
-                self._heard_s = engine_loop.loop.time()
+                self._heard_s = engine_loop.clock.now_s()
         before_bytes = len(machine.framer)
         if machine.work(sessions, self._limits):
-            self._heard_s, self._half_sent_s = engine_loop.loop.time(), None
+            self._heard_s, self._half_sent_s = engine_loop.clock.now_s(), None
             self._unread_bytes += before_bytes - len(machine.framer) if self._blocked else 0
         if self._state >= ENDED and not (machine.has_work() or machine.stage is Stage.CHECKING):
             machine.end(sessions)
         if self._woken and sessions:
             self._woken = False
             machine.wake(sessions)
+        return before_bytes - len(machine.framer)
+
+    def backlog_bytes(self) -> int:
+        return len(self._machine.framer)
+
+    def holds_messages(self) -> bool:
+        session, engine = self._machine.session, self._engine_loop.engine
+        sessions = engine and engine.state.sessions
+        return bool(session and sessions and sessions.router.queues.has_in_flight(session))
 
     def poll_socket(self) -> bool:
         return False
@@ -168,16 +179,13 @@ class MqttConnection(BaseConnection):
         return None
 
     def _check_keep_alive(self) -> None:
-        loop = self._engine_loop.loop
+        loop, now_s = self._engine_loop.loop, self._engine_loop.clock.now_s()
         if self._machine.has_work() or not (self._state is READING or self._blocked):
-            self._heard_s = loop.time()  # The client is not to blame for time in which we do not read.
-        if (left_s := self._heard_s + 1.5 * self._machine.keep_alive_s - loop.time()) > 0:
+            self._heard_s = now_s  # The client is not to blame for time in which we do not read.
+        if (left_s := self._heard_s + 1.5 * self._machine.keep_alive_s - now_s) > 0:
             self._keep_alive_timer = loop.call_later(left_s + 0.001, self._check_keep_alive)
         else:
             self._fail(Reason.KEEP_ALIVE_TIMEOUT, "it was silent for 1.5 times its keep-alive")
-
-    def _buffered_bytes(self) -> int:
-        return len(self._machine.framer)
 
     def _on_half_sent_timeout(self) -> None:
         if not self._machine.has_work():

@@ -14,6 +14,7 @@ from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
 from ppmq.daemon.net.socket_layer import read_rest
+from ppmq.engine.commands.request import SMALL_REPLY_BYTES
 from ppmq.engine.core.access import NOTHING
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
@@ -26,6 +27,8 @@ _TURN_FRAMES = 512
 _TURN_BYTES = 256 * KIB
 _STREAMING_BYTES = 8 * KIB  # By the time that this much is handled, more may have arrived.
 _UNREAD_REPLY_BYTES = 256 * KIB
+_UNREAD_ALLOWANCE_BYTES = 4 * KIB  # It may leave this much of its replies unread, however much others hold.
+_LARGE_REPLY_BYTES = 1024 * KIB  # A large reply counts as this much while it is being built.
 _LAG_BYTES = 1024 * KIB  # A watcher may fall this far behind the live messages.
 _DEFERRED_OVERHEAD_BYTES = 4 * KIB
 _ACKS = re.compile(rb'[{,]\s*"acks"\s*:\s*\[\s*["0-9]', re.IGNORECASE)
@@ -48,7 +51,7 @@ IDLE, EXHAUSTED, FRESH, PENDING = Input
 
 
 class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
-    __slots__ = ("_client", "_fd", "_framer", "_info", "_input", "_login", "_requests")
+    __slots__ = ("_client", "_fd", "_framer", "_info", "_input", "_login", "_reply_reserved", "_requests")
 
     TURN_BYTES = _TURN_BYTES
 
@@ -56,6 +59,8 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         super().__init__(shared)
         self._framer = Framer(self._limits)
         self._client = Client(self, NOTHING)
+        self._client.reserve_reply = self._reserve_reply
+        self._reply_reserved = False  # The budget counts the replies that it has not been sent yet.
         self._login = Login(self._client, shared.authenticator, shared.connection_limits, self.wake)
         self._requests = RequestStream(self._client, self._login, shared.refusals)
         self._fd: int | None = None  # Only a Unix socket has no layers, and so may be read directly.
@@ -106,16 +111,35 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         if self._state >= ENDED or not self._transport:
             return False
         if not self._blocked:
+            self._prefetch = False
             return True
-        return self._budget.may_lag(self) and self._transport.get_write_buffer_size() < _LAG_BYTES
+        may_lag = self._budget.may_use_spare_output(self, self._prefetch)
+        return may_lag and self._transport.get_write_buffer_size() < _LAG_BYTES
+
+    def holds_messages(self) -> bool:
+        engine = self._engine_loop.engine
+        return engine is not None and engine.state.workers.held_by(self._client) > 0
+
+    def _reserve_reply(self, wait: bool) -> bool:
+        self._prefetch = self._prefetch and self._blocked
+        # What it has reserved in an earlier turn is for the command that is still running.
+        has_room = self._budget.has_spare_output(self._prefetch) or (
+            self._reply_reserved and not self._requests.held
+        )
+        self._reply_reserved |= has_room
+        self._requests.needs_reply_room = wait and not has_room
+        return has_room
 
     # The engine loop calls these.
 
     def client(self) -> Client:
         return self._client
 
-    def work(self, engine: Engine | None) -> None:
-        requests, framer = self._requests, self._framer
+    def backlog_bytes(self) -> int:
+        return _TURN_BYTES if self._requests.is_running() else self._framer.buffered_bytes
+
+    def work(self, engine: Engine | None) -> int:
+        requests, framer, taken_bytes = self._requests, self._framer, 0
         if self._woken and engine:
             self._woken = False
             engine.wake(self._client)
@@ -126,11 +150,13 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 if self._state is READING and not self._blocked and (frame := framer.pull_single()):
                     if requests.take(engine, frame, framer.frame_bytes):
                         self._input = IDLE
-                    return
+                    if self._reply_reserved:
+                        self._count_replies()
+                    return framer.frame_bytes + len(requests.held)
             if requests.deferred and not self._client.consumes:
                 self._client.consumes = framer.holds(_ACKS)
-            if self._input is PENDING and requests.resume(engine) and self._state < FAILED:
-                self._take_frames(engine)
+            if self._input is PENDING and self._may_resume() and requests.resume(engine):
+                taken_bytes = self._take_frames(engine) if self._state < FAILED else 0
         except BadFrame as fault:
             self._fail(fault)
         if self._state is not READING and self._is_finished():
@@ -140,6 +166,9 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._state = FAILED
             if engine:
                 engine.disconnect(self._client, "the worker's connection closed")
+        if self._reply_reserved:
+            self._count_replies()
+        return taken_bytes + len(requests.held)
 
     def poll_socket(self) -> bool:
         return self._read_now(_SMALL_READ)
@@ -149,6 +178,9 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             self.send(replies)
             if self._blocked:
                 self._unread_bytes += len(replies)
+        if self._reply_reserved:
+            self._count_replies()
+            self._reply_reserved = self._requests.is_running()
         if self._input is not IDLE or self._state is not READING:
             self._adjust_flow()
 
@@ -182,18 +214,22 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         return size_bytes > 0
 
     def _feed(self, data: Data) -> None:
-        self._input, self._progress = FRESH if self._input is IDLE else PENDING, None
+        self._input = FRESH if self._input is IDLE else PENDING
+        self._moves += 1
         if (size_bytes := self._framer.feed(data)) >= ALLOWANCE_BYTES:
             self._input = PENDING
             self._throttle_input(size_bytes, self._login.logged_in, self._client.consumes)
 
-    def _take_frames(self, engine: Engine | None) -> None:
+    def _take_frames(self, engine: Engine | None) -> int:
+        """Handle its share of a turn, and return the size of those frames."""
         requests, framer, login = self._requests, self._framer, self._login
+        now_ns, until_ns = self._engine_loop.clock.real_ns, self._engine_loop.share.until_ns
+        reply_bytes = _TURN_BYTES if self._budget.has_spare_output(self._prefetch) else SMALL_REPLY_BYTES
         taken_bytes, frames_left = 0, _TURN_FRAMES
-        while frames_left and taken_bytes + len(requests.held) < _TURN_BYTES:
+        while frames_left and taken_bytes < _TURN_BYTES and len(requests.held) < reply_bytes:
             frames_left -= 1
-            if self._blocked and not self._may_reply():
-                return
+            if (self._blocked and not self._may_reply()) or (taken_bytes and now_ns() > until_ns):
+                break
             if login.logged_in:
                 framer.limit_bytes = self._limits.frame_bytes
             elif requests.has_too_many_refusals():
@@ -212,14 +248,23 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._input = EXHAUSTED
                 if framer.buffered_bytes and self._transport and self._info.at_message_end:
                     raise BadFrame(Code.INVALID, "the message ended in the middle of a frame")
-                return
+                break
             self._half_sent_s = None
             taken_bytes += framer.frame_bytes
             if not requests.take(engine, frame, framer.frame_bytes):
-                return
+                break
             if login.logged_in and not framer.buffered_bytes and taken_bytes < _STREAMING_BYTES:
                 self._input = EXHAUSTED if self._held_bytes else IDLE
-                return
+                break
+        return taken_bytes
+
+    def _may_resume(self) -> bool:
+        """A command that waits for room for its reply is not tried again until there is some."""
+        return not self._requests.needs_reply_room or self._reserve_reply(True)
+
+    def _count_replies(self) -> None:
+        requests = self._requests
+        self._hold_output(len(requests.held) + (_LARGE_REPLY_BYTES if requests.is_running() else 0))
 
     def _adjust_flow(self) -> None:
         """Decide whether to close, to read, or to ask for another turn, and tell the budget what is held."""
@@ -240,15 +285,18 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._set_reading(self._budget.may_read(self, self._client.consumes))
                 if self._login.logged_in and not buffered_bytes:
                     self._input = IDLE
+            elif requests.needs_reply_room:
+                if self._budget.may_use_spare_output(self, self._prefetch):
+                    self._engine_loop.activate(self)
             elif requests.is_running() or self._may_reply():
                 self._engine_loop.activate(self)
         self._time_half_sent(self._input is EXHAUSTED and buffered_bytes > 0)
 
     def _may_reply(self) -> bool:
         """Stop its frames if too many replies are unread. Deliveries do not count: acks must get through."""
-        if not self._unread_bytes:
+        if self._unread_bytes < _UNREAD_ALLOWANCE_BYTES:
             return True
-        if self._unread_bytes < _UNREAD_REPLY_BYTES and self._budget.may_write(self):
+        if self._unread_bytes < _UNREAD_REPLY_BYTES and self._budget.may_write(self, self._prefetch):
             return True
         self._set_reading(False)
         return False
@@ -269,9 +317,6 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         self._held_bytes = size_bytes + _DEFERRED_OVERHEAD_BYTES
         self._budget.hold_deferred(self, self._held_bytes)
         self._engine_loop.wait_for_room(self)
-
-    def _buffered_bytes(self) -> int:
-        return self._framer.buffered_bytes
 
     def _on_half_sent_timeout(self) -> None:
         limit_s = self._limits.frame_time_ns / 1e9

@@ -7,7 +7,7 @@ from msgspec import json
 
 from ppmq.daemon.auth.login import Login
 from ppmq.daemon.logs import log
-from ppmq.engine.commands.request import LongReply, Reply
+from ppmq.engine.commands.request import LongReply, NoReplyRoom, Reply
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
 from ppmq.engine.publish.capacity import NoRoom
@@ -34,12 +34,15 @@ class RequestStream:
         # The deferred frame is not tried before this time, since each try checks all of its messages again.
         self._retry_s = 0.0
         self._running: tuple[FrameId | None, LongReply] | None = None
+        # This is set while a command, whether postponed or running, waits for room for a large reply.
+        self.needs_reply_room = False
+        self._postponed: tuple[Frame, int] | None = None
         self.held = bytearray()  # These replies wait for the commit.
         self._held_ids: list[FrameId | None] = []
 
     def is_running(self) -> bool:
-        """Return whether a long command or a login is under way. Later frames wait for it."""
-        return self._running is not None or self._auth is not None
+        """Return whether a long or postponed command, or a login, is under way. Later frames wait for it."""
+        return bool(self._running or self._auth or self._postponed)
 
     def take(self, engine: Engine | None, frame: Frame, frame_bytes: int) -> bool:
         """Handle a frame, and return whether the next may follow.
@@ -65,6 +68,9 @@ class RequestStream:
         except Refused as refusal:
             if engine:
                 self._held_ids.pop()
+            if isinstance(refusal, NoReplyRoom):
+                self._postponed = (frame, frame_bytes)
+                return False
             if isinstance(refusal, NoRoom) and frame.id is None and not (engine and self.client.consumes):
                 log.warning("a publisher waits: %s", refusal)
                 self.deferred = (frame, frame_bytes)
@@ -82,6 +88,9 @@ class RequestStream:
         """Go on with the frame that is deferred or running, and return whether the next may follow."""
         if self._auth:
             return not self._login.is_checking() and self._finish_login(self._auth.id)
+        if self._postponed:
+            (frame, frame_bytes), self._postponed = self._postponed, None
+            return self.take(engine, frame, frame_bytes)
         if self.deferred:
             if (start_s := monotonic()) < self._retry_s and not self.client.consumes:
                 return False
@@ -133,7 +142,7 @@ class RequestStream:
     def recover(self) -> None:
         """Replace the held replies by errors, since the outcome of their frames is unknown."""
         ids = [*self._held_ids, self._running[0]] if self._running else list(self._held_ids)
-        self._running = None
+        self._running, self.needs_reply_room = None, False
         self.replies()
         for frame_id in ids:
             self.refuse(frame_id, _UNKNOWN_OUTCOME)

@@ -8,6 +8,7 @@ from typing import ClassVar, cast
 
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.engine.core.client import Client
@@ -42,7 +43,7 @@ class Connections:
     def __init__(self, engine_loop: EngineLoop, budget: BufferBudget, authenticator: Authenticator) -> None:
         self.engine_loop = engine_loop
         self.authenticator = authenticator
-        self.connection_limits = ConnectionLimits(engine_loop.settings.limits)
+        self.connection_limits = ConnectionLimits(engine_loop.settings.limits, engine_loop.clock)
         self.budget = budget
         self.open: dict[BaseConnection, None] = {}  # Only native connections are listed here.
         self.refusals: Counter[str] = Counter()
@@ -55,11 +56,13 @@ class BaseConnection(ABC):
         "_blocked",
         "_budget",
         "_engine_loop",
+        "_gets_large",
         "_half_sent_s",
         "_half_sent_timer",
         "_held_bytes",
         "_limits",
-        "_progress",
+        "_moves",
+        "_prefetch",
         "_shared",
         "_state",
         "_transport",
@@ -80,7 +83,9 @@ class BaseConnection(ABC):
         self._held_bytes = 0  # This much of its input was last reported to the budget.
         self._half_sent_s: float | None = None  # We have waited for the rest of a frame or packet since then.
         self._half_sent_timer: asyncio.TimerHandle | None = None
-        self._progress: tuple[int, int] | None = None  # Its buffers had these sizes at the last stall check.
+        self._prefetch = False  # It held earlier messages when it was sent what it has not read.
+        self._gets_large = True  # While this is not set, what it is sent never counts as prefetch.
+        self._moves = 0  # This counts the times that it has sent something, or has taken all of its output.
 
     # The transport calls these.
 
@@ -102,7 +107,8 @@ class BaseConnection(ABC):
         self._blocked = True
 
     def resume_writing(self) -> None:
-        self._blocked, self._unread_bytes, self._progress = False, 0, None
+        self._blocked, self._unread_bytes, self._prefetch = False, 0, False
+        self._moves += 1
         self._budget.hold_output(self, 0)
         self.wake()
 
@@ -110,39 +116,50 @@ class BaseConnection(ABC):
 
     def has_room(self) -> bool:
         """Return whether it may be sent more messages. After a no, it is woken when that may have changed."""
-        return not self._blocked and self._state < ENDED and self._budget.may_write(self)
+        if self._blocked or self._state >= ENDED:
+            return False
+        self._prefetch = self._gets_large and self.holds_messages()
+        return self._budget.may_write(self, self._prefetch)
 
     def send(self, frame: bytes) -> None:
         if (transport := self._transport) and not transport.is_closing():
             transport.write(frame)
             if self._blocked:
-                self._budget.hold_output(self, transport.get_write_buffer_size())
+                self._hold_output()
 
     def wake(self) -> None:
         if self._state is not CLOSED:
             self._woken = True
             self._engine_loop.activate(self)
 
-    def evict_if_stuck(self) -> None:
+    def progress(self) -> object:
         if self._transport and (self._blocked or self._half_sent_s is not None):
-            progress = (self._buffered_bytes(), self._transport.get_write_buffer_size())
-            if progress == self._progress:
-                self._on_eviction()
-                self._transport.abort()
-            self._progress = progress
+            return self._moves, self._transport.get_write_buffer_size()
+        return None
+
+    def evict(self) -> None:
+        if self._transport:
+            self._on_eviction()
+            self._transport.abort()
 
     def close(self) -> None:
         """Close the socket. Input that has already arrived is still handled."""
         if self._transport:
             self._transport.close()
 
-    # Each protocol supplies these. `WorkSource` describes the public ones.
+    # Each protocol supplies these. `WorkSource` and `Holder` describe the public ones.
 
     @abstractmethod
     def client(self) -> Client | None: ...
 
     @abstractmethod
-    def work(self, engine: Engine | None) -> None: ...
+    def work(self, engine: Engine | None) -> int: ...
+
+    @abstractmethod
+    def backlog_bytes(self) -> int: ...
+
+    @abstractmethod
+    def holds_messages(self) -> bool: ...
 
     @abstractmethod
     def poll_socket(self) -> bool: ...
@@ -152,10 +169,6 @@ class BaseConnection(ABC):
 
     @abstractmethod
     def recover(self) -> None: ...
-
-    @abstractmethod
-    def _buffered_bytes(self) -> int:
-        """Return the size of the input that has been read and not yet parsed."""
 
     @abstractmethod
     def _on_half_sent_timeout(self) -> None:
@@ -187,6 +200,11 @@ class BaseConnection(ABC):
         self._held_bytes = size_bytes
         self._budget.hold_input(self, size_bytes)
 
+    def _hold_output(self, coming_bytes: int = 0) -> None:
+        """Tell the budget what the client has not read, and how much more it is about to be sent."""
+        unread_bytes = self._transport.get_write_buffer_size() if self._transport and self._blocked else 0
+        self._budget.hold_output(self, unread_bytes + coming_bytes, self._prefetch)
+
     def _throttle_input(self, size_bytes: int, logged_in: bool, may_ack: bool) -> None:
         """Decide whether to read on with ALLOWANCE_BYTES or more buffered. That needs a login."""
         if logged_in:
@@ -199,7 +217,7 @@ class BaseConnection(ABC):
         if not (is_half_sent and self._state is READING):
             self._half_sent_s = None
         elif self._half_sent_s is None:
-            self._half_sent_s = self._engine_loop.loop.time()
+            self._half_sent_s = self._engine_loop.clock.now_s()
             if self._half_sent_timer is None:
                 self._check_half_sent()
 
@@ -208,7 +226,7 @@ class BaseConnection(ABC):
         if self._half_sent_s is None or not limit_s:
             return
         loop = self._engine_loop.loop
-        if (left_s := self._half_sent_s + limit_s - loop.time()) > 0:
+        if (left_s := self._half_sent_s + limit_s - self._engine_loop.clock.now_s()) > 0:
             self._half_sent_timer = loop.call_later(left_s + 0.001, self._check_half_sent)
         else:
             self._on_half_sent_timeout()
@@ -224,5 +242,5 @@ class BaseConnection(ABC):
         if transport := self._transport:
             transport.close()
             if self._blocked:
-                self._engine_loop.loop.call_later(self._limits.frame_time_ns / 1e9, transport.abort)
-                self._budget.hold_output(self, transport.get_write_buffer_size())
+                ClientDeadline(self._engine_loop.clock, self._limits.frame_time_ns / 1e9, transport.abort)
+                self._hold_output()

@@ -4,20 +4,45 @@ Known clients are those of the Unix socket and those who logged in. Anonymous on
 All others wait: they shake hands, make an HTTP request, or have yet to log in.
 """
 
-import asyncio
 from collections.abc import Callable
 
+from ppmq.daemon.listening_clock import ClientDeadline, ListeningClock
 from ppmq.protocol.limits import Limits
 
 
 class ConnectionLimits:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, clock: ListeningClock) -> None:
+        self.limits, self.clock = limits, clock
         self.known: set[ConnectionSlot] = set()
         self.anonymous: set[ConnectionSlot] = set()
         # These are grouped by host, with the oldest first.
         self.waiting: dict[str, dict[ConnectionSlot, None]] = {}
         self.waiting_count = 0
+        # The hosts are grouped by how many of theirs wait, so that the one with the most is found at once.
+        self._hosts_by_count: dict[int, dict[str, None]] = {}
+
+    def evict_waiting(self) -> None:
+        """Close the oldest waiting connection of the host that has the most. One must be waiting."""
+        host = next(iter(self._hosts_by_count[max(self._hosts_by_count)]))
+        eldest = next(iter(self.waiting[host]))
+        eldest.leave()
+        eldest.evict()
+
+    def set_waiting(self, slot: "ConnectionSlot", is_waiting: bool) -> None:
+        crowd, by_count = self.waiting.setdefault(slot.host, {}), self._hosts_by_count
+        if crowd:
+            del by_count[len(crowd)][slot.host]
+            if not by_count[len(crowd)]:
+                del by_count[len(crowd)]
+        if is_waiting:
+            crowd[slot] = None
+        else:
+            del crowd[slot]
+        self.waiting_count += 1 if is_waiting else -1
+        if crowd:
+            by_count.setdefault(len(crowd), {})[slot.host] = None
+        else:
+            del self.waiting[slot.host]
 
 
 class ConnectionSlot:
@@ -27,7 +52,7 @@ class ConnectionSlot:
         # This runs when the wait is over. A protocol that can tell its client why replaces it.
         self.expire = evict
         self._connection_limits = connection_limits
-        self._deadline: asyncio.TimerHandle | None = None
+        self._deadline: ClientDeadline | None = None
 
     def wait(self) -> None:
         """Join the waiting class, for Limits.FrameTime at most.
@@ -36,14 +61,10 @@ class ConnectionSlot:
         """
         connection_limits = self._connection_limits
         if connection_limits.waiting_count >= connection_limits.limits.connections:
-            crowd = max(connection_limits.waiting.values(), key=len)
-            eldest = next(iter(crowd))
-            eldest.leave()
-            eldest.evict()
-        connection_limits.waiting.setdefault(self.host, {})[self] = None
-        connection_limits.waiting_count += 1
+            connection_limits.evict_waiting()
+        connection_limits.set_waiting(self, True)
         limit_s = connection_limits.limits.frame_time_ns / 1e9
-        self._deadline = asyncio.get_running_loop().call_later(limit_s, lambda: self.expire())
+        self._deadline = ClientDeadline(connection_limits.clock, limit_s, lambda: self.expire())
 
     def is_waiting(self) -> bool:
         return self._deadline is not None
@@ -64,7 +85,4 @@ class ConnectionSlot:
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
-            connection_limits.waiting_count -= 1
-            del connection_limits.waiting[self.host][self]
-            if not connection_limits.waiting[self.host]:
-                del connection_limits.waiting[self.host]
+            connection_limits.set_waiting(self, False)

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from typing import Any, cast
 
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.net.connection_info import ConnectionInfo
 from ppmq.daemon.net.connection_limits import ConnectionLimits, ConnectionSlot
 from ppmq.daemon.net.layer import Data, Layer, Receiver
@@ -40,7 +41,7 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
         self._connection_limits = connection_limits
         self._buffer = _DISCARDED
         self._ended = self._closing = False
-        self._timers: list[asyncio.TimerHandle] = []
+        self._timers: list[ClientDeadline] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.below = cast(asyncio.Transport, transport)
@@ -87,12 +88,12 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
         if self.is_closing():
             return
         self._closing = True
-        loop = asyncio.get_running_loop()
-        self._timers.append(loop.call_later(self._connection_limits.limits.frame_time_ns / 1e9, self.abort))
+        clock, limits = self._connection_limits.clock, self._connection_limits.limits
+        self._timers.append(ClientDeadline(clock, limits.frame_time_ns / 1e9, self.abort))
         if self._ended:
             self.below.close()
         else:
-            self._timers.append(loop.call_later(_LINGER_S, self.below.close))
+            self._timers.append(ClientDeadline(clock, _LINGER_S, self.below.close))
             self.below.resume_reading()
             self.below.write_eof()
 

@@ -1,8 +1,7 @@
 """Stands for a subscriber with a Socket on the event loop, between the engine and the sender thread."""
 
-import asyncio
-
 from ppmq.daemon.engine_loop import EngineLoop
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.push.sender_thread import PushConnection, SenderEvent, SenderThread
@@ -27,8 +26,8 @@ class PushSubscriber:
         self._client: Client | None = None  # This is set while the engine knows of the connection.
         self._handed_bytes = 0
         self._end: SenderEvent | None = None
-        self._grace: asyncio.TimerHandle | None = None
-        self._progress_bytes: int | None = None
+        self._grace: ClientDeadline | None = None
+        self._prefetch = False  # It held earlier messages when it was handed what is still unwritten.
         engine_loop.sources[self] = None
 
     def is_connected(self) -> bool:
@@ -54,9 +53,10 @@ class PushSubscriber:
     # The engine calls these.
 
     def has_room(self) -> bool:
-        return (
-            self.is_connected() and self._unwritten_bytes() < _HAND_OFF_BYTES and self._budget.may_write(self)
-        )
+        if not self.is_connected() or self._unwritten_bytes() >= _HAND_OFF_BYTES:
+            return False
+        self._prefetch = self.holds_messages()
+        return self._budget.may_write(self, self._prefetch)
 
     keeps_up = has_room
 
@@ -67,7 +67,7 @@ class PushSubscriber:
         assert self._connection
         self._connection.frames.append(frame)
         self._handed_bytes += len(frame)
-        self._budget.hold_output(self, self._unwritten_bytes())
+        self._budget.hold_output(self, self._unwritten_bytes(), self._prefetch)
         self._sender.wake()
 
     # The engine loop calls these.
@@ -75,7 +75,7 @@ class PushSubscriber:
     def client(self) -> None:
         """Return nothing, since the subscriber is dialled anew after a failure."""
 
-    def work(self, engine: Engine | None) -> None:
+    def work(self, engine: Engine | None) -> int:
         if self._end and self._grace is None:
             if engine and self._client and self._connection:
                 reason = None if self._end.moved else "the subscriber's connection closed"
@@ -93,6 +93,10 @@ class PushSubscriber:
             engine.connect(self._client)
         elif self._connection:
             self._drop()
+        return 0
+
+    def backlog_bytes(self) -> int:
+        return 0
 
     def poll_socket(self) -> bool:
         return False
@@ -104,17 +108,23 @@ class PushSubscriber:
         self._client = None
         self._drop()
 
+    # The budget calls these.
+
     def wake(self) -> None:
         self._engine_loop.activate(self)
 
-    def evict_if_stuck(self) -> None:
-        if self._connection and self._connection.written_bytes == self._progress_bytes:
-            log.warning(
-                "subscriber %s does not read, while others wait for its share of BufferedBytes",
-                quoted(self.name),
-            )
-            self._drop()
-        self._progress_bytes = self._connection.written_bytes if self._connection else None
+    def progress(self) -> object:
+        return self._connection and self._connection.written_bytes
+
+    def holds_messages(self) -> bool:
+        engine = self._engine_loop.engine
+        return bool(self._client and engine and engine.state.workers.held_by(self._client))
+
+    def evict(self) -> None:
+        log.warning(
+            "subscriber %s does not read, while others wait for its share of BufferedBytes", quoted(self.name)
+        )
+        self._drop()
 
     def _drop(self) -> None:
         if self._connection and not self._stopped:
@@ -144,10 +154,8 @@ class PushSubscriber:
             return
         if event.error:
             self._end = event
-            engine = self._engine_loop.engine
-            holds_messages = self._client and engine and engine.state.workers.held_by(self._client)
-            if (holds_messages and not event.moved) or self._client is None:
-                self._grace = self._engine_loop.loop.call_later(_GRACE_S, self._end_grace)
+            if (self.holds_messages() and not event.moved) or self._client is None:
+                self._grace = ClientDeadline(self._engine_loop.clock, _GRACE_S, self._end_grace)
         elif event.connection is not self._connection:
             if self.error:
                 log.info("subscriber %s is reachable again", quoted(self.name))
@@ -157,7 +165,7 @@ class PushSubscriber:
                 False,
                 None,
             )
-        self._budget.hold_output(self, self._unwritten_bytes())
+        self._budget.hold_output(self, self._unwritten_bytes(), self._prefetch)
         self.wake()
 
     def _end_grace(self) -> None:

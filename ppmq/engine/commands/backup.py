@@ -4,6 +4,7 @@ from msgspec import msgpack
 
 from ppmq.engine.commands.request import LongReply, Reply, Request, Step
 from ppmq.protocol.errors import Code, Refused
+from ppmq.storage.chunks import CHUNK_BYTES
 from ppmq.storage.interface import SnapshotLost
 
 
@@ -29,6 +30,7 @@ def _begin(request: Request) -> Step:
 
 def _go_on(request: Request, after: str) -> Step:
     """The pairs are read before the step, because that may fail. Reading changes nothing in the store."""
+    request.check_reply_room(CHUNK_BYTES)
     try:
         pairs, token = request.state.snapshots.read(request.client, after)
     except SnapshotLost as error:

@@ -4,7 +4,7 @@ import re
 
 from msgspec import Raw, structs
 
-from ppmq.engine.commands.request import LongReply, Request, Step
+from ppmq.engine.commands.request import SMALL_REPLY_BYTES, LongReply, Request, Step
 from ppmq.engine.log.record import with_fields
 from ppmq.engine.queue import scans
 from ppmq.engine.queue.dispatch import DELIVERY_BYTES
@@ -74,15 +74,24 @@ def _listing(request: Request, states: Selection) -> Step:
     def step() -> LongReply:
         lines: list[Raw] = []
         size_bytes, after = 0, request.frame.after or "0.0"
+        page_bytes = request.page_bytes(DELIVERY_BYTES)
         for reference in scans.select(queue.store, selection):
             if reference is None:
                 yield
                 continue
             if restricted and not queue.may_receive(access, reference.offset):
                 continue
-            if len(lines) >= (_REPLY_MESSAGES if limit is None else limit) or size_bytes >= DELIVERY_BYTES:
+            if len(lines) >= (_REPLY_MESSAGES if limit is None else limit) or size_bytes >= page_bytes:
                 return {"messages": lines, "next": after}
-            lines.append(Raw(_shown(queue, reference)))
+            line = _shown(queue, reference)
+            if size_bytes + len(line) > SMALL_REPLY_BYTES and not request.client.reserve_reply(False):
+                if lines:
+                    return {"messages": lines, "next": after}
+                # The message may be gone by the time that there is room, so the listing begins again.
+                del line
+                yield from request.wait_for_reply_room(DELIVERY_BYTES)
+                return (yield from step())
+            lines.append(Raw(line))
             size_bytes, after = size_bytes + len(lines[-1]), f"{reference.lane}.{reference.position}"
         return {"messages": lines}
 

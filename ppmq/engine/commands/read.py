@@ -2,7 +2,7 @@
 
 from ppmq.engine.commands.request import Reply, Request, Step
 from ppmq.engine.log.cursors import Cursor
-from ppmq.engine.topics.reader import read_range
+from ppmq.engine.topics.reader import READ_BYTES, read_range
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Position
@@ -82,9 +82,9 @@ def _paged(request: Request, topic: Topic, first: int, bound: str, by_offsets: b
         offsets = range(since.offset + 1 if since else first, state.last_offset + 1)
     route, limit = request.filter("route") or "#", request.number("limit")
     # The messages are read before the step, because the frame's own acks may free them.
-    messages, covered = read_range(
-        topic, request.access, offsets[:limit] if by_offsets else offsets, route, limit=limit
-    )
+    wanted, page_bytes = offsets[:limit] if by_offsets else offsets, request.page_bytes(READ_BYTES)
+    messages, covered = read_range(topic, request.access, wanted, route, page_bytes, limit)
+    request.check_reply_room(len(messages))
     reply: Reply = {"epoch": state.epoch, "offset": state.last_offset, "first": first}
     reply |= {"last": offsets.start + (covered - 1) * offsets.step, "more": covered < len(offsets)}
     return lambda: reply | {"messages": messages}

@@ -20,7 +20,15 @@ LongReply = Generator[None, None, Reply]  # It yields after each slice of its wo
 Step = Callable[[], Reply | LongReply | None]
 Handler = Callable[["Request"], Step]
 
+# A reply of up to this size needs no room in the buffers that all connections share.
+SMALL_REPLY_BYTES = 32 << 10
+SHORT_PAGE_BYTES = SMALL_REPLY_BYTES // 2  # While those buffers are full, a page ends at this size.
+
 _log = logging.getLogger("ppmq")
+
+
+class NoReplyRoom(Refused):
+    """The frame is to be handled again once there is room for its reply. The client is not told."""
 
 
 class Request:
@@ -86,6 +94,20 @@ class Request:
         if len(json.encode(self.frame.info)) > (limit_bytes := self.state.settings.limits.key_bytes):
             raise Refused(Code.TOO_LARGE, f"info has more than {limit_bytes} bytes, which is the limit")
         return self.frame.info
+
+    def page_bytes(self, usual_bytes: int) -> int:
+        """Return the size at which a page of messages ends. A short one lets the reader go on at once."""
+        return usual_bytes if self.client.reserve_reply(False) else SHORT_PAGE_BYTES
+
+    def check_reply_room(self, size_bytes: int) -> None:
+        """A handler calls this before it returns a step whose reply may have this size."""
+        if size_bytes > SMALL_REPLY_BYTES and not self.client.reserve_reply(True):
+            raise NoReplyRoom(Code.UNAVAILABLE, "there is no room for the reply (Limits.BufferedBytes)")
+
+    def wait_for_reply_room(self, size_bytes: int) -> Generator[None, None, None]:
+        """A long command yields from this before its reply grows to this size."""
+        while size_bytes > SMALL_REPLY_BYTES and not self.client.reserve_reply(True):
+            yield
 
     def require_admin(self) -> None:
         self.access.require(self.access.admin, f"use {(self.frame.command or '').upper()}, which needs Admin")

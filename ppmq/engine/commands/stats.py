@@ -17,6 +17,7 @@ from ppmq.protocol.limits import SECOND_NS
 
 _REPLY_TOPICS = 10_000
 _SLICE_TOPICS = 100
+_ENTRY_BYTES = 300  # A topic or a queue takes about this much of a reply.
 _EFFORT_BYTES = 4 << 10  # Reading this much costs about as much as looking at one queue.
 
 
@@ -27,7 +28,7 @@ def stats(request: Request) -> Step:
 
     def step() -> LongReply:
         known, topics, more = state.catalog.topics, dict[str, Raw](), Reply()
-        collector = _Collector(diagnosis.dial_errors_in(state.host.stats()), request.frame.dead)
+        collector = _Collector(request)
         resident = (
             [name for name, topic in known.loaded.items() if known.is_resident(topic)] if overview else []
         )
@@ -71,9 +72,10 @@ def _names(topics: TopicRegistry, first: list[str], wanted: str, after: str | No
 
 
 class _Collector:
-    def __init__(self, dial_errors: dict[str, str], with_reasons: bool) -> None:
-        self._dial_errors, self._with_reasons = dial_errors, with_reasons
-        self.effort = 0
+    def __init__(self, request: Request) -> None:
+        self._dial_errors = diagnosis.dial_errors_in(request.state.host.stats())
+        self._request, self._with_reasons = request, request.frame.dead
+        self.effort = self._size_bytes = 0
 
     def of_topic(self, topic: Topic) -> LongReply:
         topic.log.reclaim()
@@ -100,6 +102,8 @@ class _Collector:
             },
             "subscribers": subscribers,
         }
+        self._size_bytes += _ENTRY_BYTES * (1 + len(topic.queues) + len(cursors.by_name))
+        yield from self._request.wait_for_reply_room(self._size_bytes)
         for name, queue in list(topic.queues.items()):
             if subscribers and self.effort >= SLICE:
                 self.effort = 0

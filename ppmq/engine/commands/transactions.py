@@ -2,11 +2,14 @@
 
 from itertools import islice
 
+from msgspec import Raw, json
+
 from ppmq.engine.commands import publish
 from ppmq.engine.commands.request import LongReply, Reply, Request, Step
 from ppmq.engine.log.batch import Batch, make_batch
 from ppmq.engine.publish.idempotency import Producer
 from ppmq.engine.publish.transactions import Decision, Transaction
+from ppmq.engine.queue.dispatch import DELIVERY_BYTES
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.times import format_instant
@@ -106,10 +109,14 @@ def list_open(request: Request) -> Step:
             for name in transactions.irange(request.frame.after or "", inclusive=(False, True))
         )
         listed = list(islice((t for t in later if request.access.owns(t.owner)), _REPLY_TRANSACTIONS + 1))
-        reply: Reply = {"transactions": [_shown(transaction) for transaction in listed[:_REPLY_TRANSACTIONS]]}
-        if len(listed) > _REPLY_TRANSACTIONS:
-            reply["next"] = listed[-2].name
-        return reply
+        shown: list[Raw] = []
+        left_bytes = request.page_bytes(DELIVERY_BYTES)
+        for transaction in listed:
+            if len(shown) == _REPLY_TRANSACTIONS or left_bytes <= 0:
+                return {"transactions": shown, "next": listed[len(shown) - 1].name}
+            shown.append(Raw(json.encode(_shown(transaction))))
+            left_bytes -= len(shown[-1])
+        return {"transactions": shown}
 
     return step
 

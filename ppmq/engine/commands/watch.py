@@ -38,6 +38,9 @@ def watch(request: Request) -> Step:
         found.history.expire()
         check_position(found, frame.since, found.history.first(), "its history starts at")
 
+    if options.presence:
+        request.check_reply_room(state.watchers.presence.reply_bytes(name))
+
     # One who may only read makes no topic, which would take a name, room and a place under Limits.Topics.
     may_make = is_ordinary and (access.admin or access.reaches(access.publish, name))
 
@@ -68,6 +71,7 @@ def unwatch(request: Request) -> Step:
 def presence(request: Request) -> Step:
     name = request.new_name("topic")
     check_readable(request, name)
+    request.check_reply_room(request.state.watchers.presence.reply_bytes(name))
     return lambda: {"clients": request.state.watchers.presence.clients(name)}
 
 

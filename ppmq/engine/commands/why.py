@@ -15,6 +15,7 @@ from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Ack
 from ppmq.protocol.times import format_instant
 
+_QUEUE_BYTES = 512  # A queue takes about this much of a reply.
 _MESSAGES = 10  # No more than this many of one queue are listed. Without Dedupe, many may have one key.
 
 
@@ -31,6 +32,7 @@ def why(request: Request) -> Step:
         queues = [queue for name, queue in topic.queues.items() if access.acts_as(name)]
 
     def step() -> LongReply:
+        yield from request.wait_for_reply_room(_QUEUE_BYTES * len(queues))
         errors, prepared = diagnosis.dial_errors_in(request.state.host.stats()), topic.reserved
         subscribers: Reply = {}
         for index, queue in enumerate(queues):

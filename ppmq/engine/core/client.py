@@ -1,6 +1,7 @@
 """A connection as the engine sees it: who it is, what it has asked for, and where its frames go."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -51,6 +52,9 @@ class Client:
         self.watches: dict[tuple[str, str], WatchOptions] = {}  # The keys are the topic and route filters.
         self.system_topics: set[str] = set()
         self.producer_groups: set[str] = set()
+        # This reserves room for a large reply, if there is any. Its argument says whether the command would
+        # otherwise wait, in which case it is next run when there is room.
+        self.reserve_reply: Callable[[bool], bool] = lambda wait: True
         self._id = ""
 
     def who(self) -> str:

@@ -56,6 +56,11 @@ class QueueCache:
         queue = self._loaded.get(session)
         return queue.store.size() if queue else session.queued
 
+    def has_in_flight(self, session: Session) -> bool:
+        """Only a queue that is in memory counts, since any other has not been served for long."""
+        queue = self._loaded.get(session)
+        return queue is not None and queue.in_flight() > 0
+
     def prefetch(self, sessions: Iterable[Session]) -> None:
         self._context.writes.prefetch(
             QueueStore.state_key(session.entry.queue_id)

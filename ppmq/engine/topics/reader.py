@@ -3,12 +3,13 @@
 from msgspec import Raw
 
 from ppmq.engine.core.access import Access, address
-from ppmq.engine.log.record import Record, with_time
+from ppmq.engine.log.record import RECORD_BYTES, Record, with_time
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.addresses import matches
 
 READ_BYTES = 1 << 20
 _READ_RECORDS = 1000
+_ADDED_BYTES = 120  # A message gains about this much as it is read: its Key, Expires, Offset and Time.
 
 
 def read_range(
@@ -31,6 +32,11 @@ def read_range(
         record = topic.log.record(start := offsets[covered])
         inside = record.first + record.count - start if offsets.step > 0 else start - record.first + 1
         passed = offsets[covered : covered + inside]
+        if limit_bytes < RECORD_BYTES:  # So short a page may end within a record.
+            message_bytes = len(record.stored) // record.count + _ADDED_BYTES
+            left = min(left, (limit_bytes - size_bytes) // message_bytes or int(not pieces))
+            if not left:
+                break
         wanted = (_visible(record, passed, topic.name, access, route) if filtered else passed)[:left]
         if len(wanted) == record.count and offsets.step > 0:
             items = record.all_with_time()

@@ -14,6 +14,8 @@ from ppmq.protocol.filter_tree import FilterTree
 # A turn's joins and leaves may look at this many listeners. Past that, telling each listener of each event
 # would hold up the daemon, so they are told that they have lost their position, and ask who is there.
 _LOOKS_A_TURN = 50_000
+_IDENTITY_BYTES = 64
+_MEASURED_CLIENTS = 512
 
 
 class Presence:
@@ -30,6 +32,14 @@ class Presence:
             for client, watch in self._index.present(topic).items()
             if client is not but and client.access.reads_some(topic)
         ]
+
+    def reply_bytes(self, topic: str) -> int:
+        """Estimate the size of what `clients` returns, or more cheaply that it is large."""
+        watches = self._index.present(topic).values()
+        size_bytes = _IDENTITY_BYTES * len(watches)
+        if len(watches) > _MEASURED_CLIENTS:
+            return size_bytes
+        return size_bytes + len(json.encode([watch.options.info for watch in watches]))
 
     def join(self, watch: Watch) -> None:
         self._add_event("join", watch)

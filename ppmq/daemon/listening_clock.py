@@ -1,0 +1,59 @@
+"""Keeps the time against which clients' deadlines run. It leaves out time in which the daemon was deaf."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from ppmq.engine.core.scheduler import Clock
+from ppmq.protocol.limits import SECOND_NS
+
+
+class ListeningClock:
+    """This is the engine's Clock. Its monotonic time is set back after a stall, such as a slow sync.
+
+    A reading that was taken during the stall is then ahead, which only makes a deadline later.
+    """
+
+    def __init__(self, real: Clock = time) -> None:
+        self.time_ns, self.real_ns = real.time_ns, real.monotonic_ns
+        self._lost_ns = 0
+        self._counts_until_ns = 0  # This is in real time.
+
+    def monotonic_ns(self) -> int:
+        return self.real_ns() - self._lost_ns
+
+    def now_s(self) -> float:
+        return self.monotonic_ns() / SECOND_NS
+
+    def stop_listening(self, counted_ns: int) -> None:
+        """Note that clients go unheard from now on. The first `counted_ns` of that still count."""
+        self._counts_until_ns = self.real_ns() + counted_ns
+
+    def discount(self) -> None:
+        """Leave out the time since `stop_listening` that does not count."""
+        if (now_ns := self.real_ns()) > self._counts_until_ns:
+            self._lost_ns += now_ns - self._counts_until_ns
+            self._counts_until_ns = now_ns
+
+
+class ClientDeadline:
+    """Calls an action once a client has had this much of the daemon's attention, unless it is cancelled."""
+
+    __slots__ = ("_action", "_at_s", "_clock", "_timer")
+
+    def __init__(self, clock: ListeningClock, delay_s: float, action: Callable[[], object]) -> None:
+        self._clock, self._action, self._at_s = clock, action, clock.now_s() + delay_s
+        self._wait(delay_s)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _wait(self, delay_s: float) -> None:
+        # The loop's clock counts whole milliseconds.
+        self._timer = asyncio.get_running_loop().call_later(delay_s + 0.001, self._check)
+
+    def _check(self) -> None:
+        if (left_s := self._at_s - self._clock.now_s()) > 0:
+            self._wait(left_s)
+        else:
+            self._action()
