@@ -7,16 +7,17 @@ engine does not cost the lease.
 
 import asyncio
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct, structs
 
-from ppmq.cluster.etcd import Entry, Etcd, EtcdFailed
+from ppmq.cluster.etcd import Entry, Etcd, EtcdFailed, EtcdFull
 from ppmq.config.cluster import ClusterSettings
 from ppmq.daemon.logs import log
 
-_RETRY_S = 0.1
+_RETRY_S, _LONGEST_RETRY_S = 0.1, 0.5
+_FULL_RETRY_S = 1.0
 _LEAVING_S = 2.0
 _NOTE_S = 60.0  # The count of commits is written to etcd only this often, since etcd keeps every revision.
 
@@ -52,7 +53,8 @@ class Election:
         self._view = View()
         self.confirmed = 0  # The leader keeps this count of commits up to date.
         self._lease = self._given_up = 0
-        self._renew_s = self._note_s = 0.0
+        self._renew_s = self._note_s = self._check_s = 0.0
+        self._full: str | None = None  # This is set while etcd is at its quota.
 
     def start(self) -> None:
         self._thread.start()
@@ -97,24 +99,47 @@ class Election:
         while True:
             self._changed.clear()
             try:
-                await self._keep_lease()
+                with self._noting_quota():
+                    await self._keep_lease()
                 self._publish_view(await self._fetch_view())
-                if self._loop.time() >= self._note_s:
-                    await self._note_commits()
+                with self._noting_quota():
+                    await self._check_room()
+                    if self._loop.time() >= self._note_s:
+                        await self._note_commits()
+                self._publish_view(structs.replace(self._view, etcd_error=self._full))
             except EtcdFailed as failure:
                 failures += 1
                 if failures == self._etcd.size + 1:
                     # Each member of etcd has failed, with one more try for a stale login.
                     log.warning("%s; the lead stays where it is until etcd answers", failure)
                     self._publish_view(structs.replace(self._view, etcd_error=str(failure)))
-                await asyncio.sleep(_RETRY_S if failures >= self._etcd.size else 0)
+                await asyncio.sleep(min(_RETRY_S * (failures // self._etcd.size), _LONGEST_RETRY_S))
                 continue
             if failures > self._etcd.size:
                 log.info("etcd answers again")
             failures = 0
+            wake_s = self._renew_s if self._lease else self._loop.time() + _FULL_RETRY_S
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(self._renew_s):
+                async with asyncio.timeout_at(wake_s):
                     await self._changed.wait()
+
+    @contextmanager
+    def _noting_quota(self) -> Iterator[None]:
+        """Go on after a write that a full etcd refuses, since it still says who leads."""
+        try:
+            yield
+        except EtcdFull as full:
+            if not self._full:
+                log.error("%s. Until then no node can join", full)
+            self._full = str(full)
+
+    async def _check_room(self) -> None:
+        """A member seldom writes, so it asks once in each lease whether it could."""
+        if self._full or self._loop.time() >= self._check_s:
+            await self._etcd.check_room(f"{self._folder}/probe")
+            if self._full:
+                log.info("etcd has room again")
+            self._full, self._check_s = None, self._loop.time() + self._settings.lease_s
 
     async def _listen(self) -> None:
         """Watch etcd, to learn of changes sooner. Each renewal of the lease fetches them too."""
@@ -136,7 +161,8 @@ class Election:
 
     async def _step_down(self) -> None:
         if self._lease:
-            await self._note_commits()
+            with self._noting_quota():
+                await self._note_commits()
             await self._etcd.revoke(self._lease)
             self._lease = 0
 
@@ -148,9 +174,11 @@ class Election:
     async def _fetch_view(self) -> View:
         settings = self._settings
         view = self._read(await self._etcd.entries(self._folder))
-        if all(member.name != settings.node for member in view.members):
-            await self._etcd.create(f"{self._folder}/nodes/{settings.node}", settings.advertise, self._lease)
-            view = self._read(await self._etcd.entries(self._folder))
+        if self._lease and all(member.name != settings.node for member in view.members):
+            with self._noting_quota():
+                key = f"{self._folder}/nodes/{settings.node}"
+                await self._etcd.create(key, settings.advertise, self._lease)
+                view = self._read(await self._etcd.entries(self._folder))
         for other in view.members:
             if other.name == settings.node and not other.ours and other not in self._view.members:
                 log.warning(
@@ -169,7 +197,7 @@ class Election:
                 members.append(Member(name, address, entry.lease, entry.lease == self._lease))
             elif kind == "confirmed" and entry.value.isdigit() and len(entry.value) < 19:
                 confirmed = int(entry.value)
-        return View(tuple(members), confirmed, None)
+        return View(tuple(members), confirmed, self._full)
 
     def _publish_view(self, view: View) -> None:
         if view != self._view:

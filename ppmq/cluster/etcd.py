@@ -19,10 +19,15 @@ _T = TypeVar("_T")
 
 _LONGEST_CALL_S = 5.0
 _NO_SUCH_LEASE = "requested lease not found"
+_NO_SPACE = "database space exceeded"
 
 
 class EtcdFailed(Error):
     """A call to etcd failed. If it was a write, that may or may not have been made."""
+
+
+class EtcdFull(EtcdFailed):
+    """etcd is at its quota. It refuses new keys and leases, but still reads, renews and revokes."""
 
 
 # The gateway leaves out zeros, and writes numbers as strings and bytes in base64.
@@ -114,6 +119,12 @@ class Etcd:
         put = {"key": _encoded(key), "value": _encoded(value), "lease": str(lease)}
         await self._call("kv/txn", {"compare": [absent], "success": [{"request_put": put}]}, _Reply)
 
+    async def check_room(self, key: str) -> None:
+        """Raise EtcdFull if a write would be refused. It is refused even on a condition that never holds."""
+        never = {"key": _encoded(key), "target": "VERSION", "result": "LESS", "version": "0"}
+        put = {"request_put": {"key": _encoded(key)}}
+        await self._call("kv/txn", {"compare": [never], "success": [put]}, _Reply)
+
     async def watch(self, folder: str, changed: Callable[[], None]) -> None:
         """Report changes until the member fails or we turn to another. Some may be missed."""
         at, request = self._at, {"create_request": _span(folder)}
@@ -147,6 +158,8 @@ class Etcd:
             cause = "what answers is not etcd 3.4 or later"
         except (OSError, aiohttp.ClientError, EtcdFailed) as error:
             cause = " ".join(str(error).split()) or type(error).__name__
+        if _NO_SPACE in cause:  # The alarm is the whole cluster's, so another member would say the same.
+            raise EtcdFull("etcd is at its quota; compact and defragment it, then run `etcdctl alarm disarm`")
         self._at, self._token = (self._at + 1) % len(self._urls), ""
         raise EtcdFailed(f"etcd at {url} failed: {cause}")
 

@@ -18,6 +18,7 @@ KINDS = {
     "rediss": "redis",
 }
 _OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")  # PostgreSQL takes libpq's options instead.
+_HOST_LIST = re.compile(r"postgres(ql)?://([^/?#]*@)?+(?P<hosts>[^/?#]*:[^/?#]*,[^/?#]*|[^/?#]*,\[[^/?#]*)")
 
 
 class StoreUrl(Struct, frozen=True):
@@ -30,6 +31,7 @@ class StoreUrl(Struct, frozen=True):
     prefix: str  # The names of our tables or keys begin with this.
     timeout_s: float
     options: dict[str, str]
+    hosts: tuple[tuple[str, int | None], ...] = ()  # libpq's list of hosts, which replaces host and port.
 
     @property
     def kind(self) -> str:
@@ -39,10 +41,12 @@ class StoreUrl(Struct, frozen=True):
     def __repr__(self) -> str:
         """Say which store it is, without the credentials."""
         host = self.options.get("unix_socket") or self.options.get("host") or self.host or ""
-        host = f"[{host}]" if ":" in host else host
-        port, prefix = f":{self.port}" if self.port else "", f"?prefix={self.prefix}"
-        place = quote(f"{host}{port}/{self.database or ''}", safe="/:[],")
-        return f"{self.scheme}://{place}{'' if self.prefix == 'ppmq' else prefix}"
+        servers = ",".join(
+            (f"[{name}]" if ":" in name else name) + (f":{port}" if port else "")
+            for name, port in self.hosts or [(host, self.port)]
+        )
+        place = quote(f"{servers}/{self.database or ''}", safe="/:[],")
+        return f"{self.scheme}://{place}{'' if self.prefix == 'ppmq' else f'?prefix={self.prefix}'}"
 
     def scrub(self, text: str) -> str:
         """Return a driver's message as one line, without any secret that it repeats."""
@@ -76,6 +80,7 @@ def _split(text: str) -> tuple[str, str]:
 def _parse(text: str) -> StoreUrl:
     escape = "write / ? # @ [ ] in a password as %2F %3F %23 %40 %5B %5D"
     try:
+        text, hosts = _take_hosts(text)
         url = urlsplit(text)
         port, options = url.port, dict(parse_qsl(url.query, strict_parsing=True))
     except ValueError:
@@ -104,4 +109,16 @@ def _parse(text: str) -> StoreUrl:
     host, user, password = (
         unquote(part) if part else None for part in (url.hostname, url.username, url.password)
     )
-    return StoreUrl(url.scheme, host, port, user, password, database or None, prefix, timeout_s, options)
+    return StoreUrl(
+        url.scheme, host, port, user, password, database or None, prefix, timeout_s, options, hosts
+    )
+
+
+def _take_hosts(text: str) -> tuple[str, tuple[tuple[str, int | None], ...]]:
+    """Take a list such as a:5432,b:5433 out of a PostgreSQL URL, since urlsplit knows only one port."""
+    found = _HOST_LIST.match(text)
+    if found is None:
+        return text, ()
+    servers = [urlsplit(f"//{server}") for server in found["hosts"].split(",")]
+    hosts = tuple((unquote(server.hostname or ""), server.port) for server in servers)
+    return text[: found.start("hosts")] + text[found.end("hosts") :], hosts

@@ -58,7 +58,7 @@ _HELP = {
     "cluster_leader": "1 on the node that leads.",
     "cluster_serving": "1 while this node's clients are served.",
     "cluster_nodes": "Live nodes, as this one last heard from etcd.",
-    "cluster_etcd_up": "1 while etcd answers this node.",
+    "cluster_etcd_up": "1 while etcd answers this node, and has room.",
     "cluster_relayed_connections": "Clients that this node relays, or holds until there is a leader.",
     "mqtt_sessions": "MQTT sessions, connected or not.",
     "mqtt_connections": "MQTT sessions that are connected.",

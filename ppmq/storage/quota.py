@@ -7,10 +7,13 @@ class Quota:
     def __init__(self, max_bytes: int | None) -> None:
         self.bytes = 0
         self.free_bytes: int | None = None  # This is known only for a server that has a limit of its own.
+        self.refusal: str | None = None  # While this is set, nothing fits.
         self.max_bytes = max_bytes
         self._refused_bytes = 0
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
+        if self.refusal:
+            return self.refusal
         self._refused_bytes = min(wanted_bytes, self.bytes)  # An empty store is not full.
         if self.max_bytes is not None and self.bytes + wanted_bytes > self.max_bytes:
             return f"the store holds {self.bytes:,} bytes, and MaxDiskBytes is {self.max_bytes:,}"

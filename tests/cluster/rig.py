@@ -66,6 +66,7 @@ class Etcd:
             f"{self.urls[0]}/v3/{path}", request, self._authority and self._authority.context()
         )
         assert status == 200, text
+        return json.loads(text)
 
     def _start(self, member, url, peer):
         folder = Path(self._folder.name)

@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import time
 from base64 import b64encode
 from contextlib import closing, suppress
 
@@ -195,3 +196,31 @@ def test_an_etcd_without_its_gateway_is_explained(cluster, monkeypatch):
     with closing(Etcd()) as etcd:
         node = cluster(etcd=etcd.start()).add("a")
         eventually(lambda: "with enable-grpc-gateway" in node.log())
+
+
+def test_an_etcd_at_its_quota_is_reported_and_not_hammered_and_the_lead_still_moves(cluster, monkeypatch):
+    def calls():
+        lines = fetch(f"{etcd.urls[0]}/metrics")[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("grpc_server_started_total"))
+
+    monkeypatch.setenv("ETCD_QUOTA_BACKEND_BYTES", str(1 << 20))
+    with closing(Etcd()) as etcd:
+        nodes = cluster("3s", etcd=etcd.start())
+        a, b = nodes.form("ab")
+        a.connect().publish("x")
+        filler = {"key": "AQ==", "value": "A" * 200_000}
+        eventually(lambda: fetch(f"{etcd.urls[0]}/v3/kv/put", filler)[0] != 200)
+        eventually(lambda: a.gauge("etcd_up") == b.gauge("etcd_up") == 0)
+        before, start_s = calls(), time.monotonic()
+        assert b"etcd is at its quota" in a.run("status").stdout
+        a.stop(signal.SIGTERM)
+        assert nodes.leader() is b
+        eventually(a.start().is_healthy)  # It cannot join, but it relays.
+        assert (calls() - before) / (time.monotonic() - start_s) < 20
+
+        revision = etcd.call("kv/deleterange", key="AQ==")["header"]["revision"]
+        etcd.call("kv/compaction", revision=revision, physical=True)
+        etcd.call("maintenance/defragment")
+        for alarm in etcd.call("maintenance/alarm")["alarms"]:
+            etcd.call("maintenance/alarm", action="DEACTIVATE", **alarm)
+        eventually(lambda: (a.gauge("etcd_up"), b.gauge("nodes")) == (1, 2))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+from ppmq.config.store_url import resolve
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.storage.interface import StoreTaken
 from ppmq.storage.opening import open_store
@@ -82,6 +84,17 @@ def test_a_database_that_comes_back_older_is_reported_and_gets_new_epochs(serve,
         assert "every topic gets a new epoch" in daemon.log()
         assert daemon.restart().connect().publish("last")["epoch"] == reply["epoch"]
         assert payloads(daemon.connect().subscribe().drain()) == ["kept", "later", "last"]
+
+
+def test_messages_that_redis_evicts_are_reported(serve):
+    with closing(Redis()) as redis:
+        daemon = serve(Store=redis.start().url())
+        assert daemon.connect().publish(*["x" * 10_000] * 200)["ok"]
+        with closing(redis.driver.Database(resolve(redis.address()))) as admin:
+            admin._ask("CONFIG", "SET", "maxmemory-policy", "allkeys-lru", "maxmemory", "2mb")
+        assert daemon.process.wait(PATIENCE_S) == 1
+        assert re.search(r"evicted or lost the key|fence is gone", daemon.log())
+        assert "set maxmemory-policy noeviction" in daemon.log()
 
 
 def test_the_verbs_move_a_backlog_from_one_database_to_another(serve, tmp_path):

@@ -1,11 +1,15 @@
 """Tests what the stores on a server promise beyond the others."""
 
+import re
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import pytest
 from msgspec import structs
 
+from ppmq.config.errors import ConfigError
 from ppmq.config.settings import Settings
 from ppmq.config.store_url import resolve
 from ppmq.engine.core import keys
@@ -14,7 +18,7 @@ from ppmq.storage.interface import LOST_WRITES, StoreFailed, StoreTaken, StoreUn
 from ppmq.storage.opening import open_store, read_store
 from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.relay import Relay
-from tests.rig import eventually
+from tests.rig import eventually, unused_port
 from tests.servers import PASSWORD, REMOTE, Redis, server, store_settings
 
 
@@ -53,8 +57,11 @@ def reopened(store):
 
 def test_a_second_user_is_refused_and_disturbs_nothing(settings, held):
     first = held(open_store(settings))
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(open_store, settings)
+        eventually(lambda: first.reclaim(0, True) and second.done())  # A running daemon does this.
     with pytest.raises(StoreUnusable, match="in use by another ppmq daemon"):
-        open_store(settings)
+        second.result()
     first.write({b"k": b"v"})
     first.close()
     with read_store(settings) as reader:
@@ -161,6 +168,26 @@ def test_postgresql_commits_synchronously_whatever_its_default(held):
     assert database._rows("SHOW synchronous_commit") == [("on",)]
 
 
+def test_postgresql_that_does_not_wait_for_its_standby_is_warned_of(caplog):
+    url = server("postgresql").url("&options=-csynchronous_commit%3Dlocal")
+    open_store(Settings("unused.sock", "mem", url)).close()
+    assert "may lose confirmed messages: synchronous_commit is local" in caplog.text
+
+
+def test_postgresql_is_sought_among_several_hosts(held):
+    url = server("postgresql").url().replace("@", f"@127.0.0.1:{unused_port()},")
+    held(open_store(Settings("unused.sock", "mem", url))).write({b"k": b"v"})
+
+
+def test_mysql_that_offers_no_tls_is_refused_when_tls_is_asked_for(authority, monkeypatch):
+    settings = Settings("unused.sock", "mem", server("mysql").url(f"&ssl_ca={authority.ca}"))
+    with pytest.raises(StoreFailed, match=r"SSL is required|certificate"):
+        open_store(settings)
+    monkeypatch.setattr("pymysql.VERSION", (1, 1, 1, "final", 1))
+    with pytest.raises(ConfigError, match="goes on in plain text"):
+        open_store(settings)
+
+
 @pytest.fixture
 def redis_with(held):
     def start(**options):
@@ -189,3 +216,62 @@ def test_a_redis_at_its_memory_limit_refuses_messages_but_takes_acks(redis_with,
     store.reopen()
     store.write({b"state": b"acked"} | {b"%d" % number: None for number in range(5)})
     eventually(lambda: store.reclaim(0, True) and store.no_space_reason(1000) is None)
+
+
+def test_settings_that_change_while_redis_runs_are_noticed(redis_with, held, caplog):
+    settings = redis_with()
+    store, admin = held(open_store(settings)), held(connected("redis", settings.store))
+    admin._ask("CONFIG", "SET", "maxmemory-policy", "allkeys-lru", "appendfsync", "no")
+    for _ in range(2):
+        store.reclaim(0, True)
+    assert "noeviction, not allkeys-lru" in store.no_space_reason(1)
+    assert (caplog.text.count("may evict messages"), caplog.text.count("appendfsync is no")) == (1, 1)
+    admin._ask("CONFIG", "SET", "maxmemory-policy", "noeviction")
+    assert store.reclaim(0, True)
+    assert store.no_space_reason(1) is None
+
+
+@pytest.mark.parametrize("evicted", ["values", "keys", "fence", "values keys"])
+@pytest.mark.parametrize("call", ["get", "scan", "write", "reclaim"])
+def test_a_key_that_redis_evicts_is_noticed_and_only_the_values_are_a_loss(
+    evicted, call, tmp_path, held, caplog
+):
+    settings = store_settings("redis", tmp_path)
+    store, admin = held(open_store(settings)), held(connected("redis", settings.store))
+    store.write({b"k": b"v"})
+    store.reopen()
+    admin._ask("DEL", *(f"{admin.url.prefix}:{name}" for name in evicted.split()))
+    arguments = {"get": [b"k"], "scan": [b"a", b"z", 9], "write": [{b"new": b""}], "reclaim": [0, True]}
+    if evicted != "fence" or call in ("write", "reclaim"):
+        with pytest.raises(StoreFailed, match="fence" if evicted == "fence" else "evicted or lost the key"):
+            getattr(store, call)(*arguments[call])
+    store.reopen()
+    assert (store.get(b"k"), b"k" in dict(walk(store))) == (
+        (None, False) if "values" in evicted else (b"v", True)
+    )
+    assert ("has lost all 2 bytes" in caplog.text) == ("values" in evicted)
+    assert store.usage().bytes == sum(len(key + value) for key, value in walk(store))
+
+
+def test_a_connection_that_a_power_cut_left_in_redis_does_not_lock_the_store(tmp_path, held, caplog):
+    settings = store_settings("redis", tmp_path)
+    held(open_store(settings)).write({b"k": b"v"})  # It stays connected, and says no more.
+    store = held(open_store(structs.replace(settings, store=settings.store + "&timeout=1s")))
+    assert (store.get(b"k"), "is silent" in caplog.text) == (b"v", True)
+
+
+def test_the_commands_that_the_manual_lists_are_all_that_redis_must_allow(redis_with, held, caplog):
+    settings = redis_with()
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+    words = re.search(r"ACL SETUSER .*?\n\n", manual, re.DOTALL)[0].replace("\\", "").split()
+    admin = held(connected("redis", settings.store))
+    admin._ask(*words)
+    url = re.sub(r"//.*@(.*)/0.*", r"//ppmq:PASSWORD@\1/1", settings.store)
+    store = held(open_store(structs.replace(settings, store=url)))
+    store.write({b"k": b"v", b"gone": b""})
+    store.write({b"gone": None})
+    admin._ask("SELECT", 1)
+    admin._ask("DEL", "ppmq:keys")
+    store.reopen()
+    assert store.reclaim(0, True)
+    assert (dict(walk(store)), admin._ask("ACL", "LOG")) == ({b"k": b"v"}, [])

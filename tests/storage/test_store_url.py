@@ -27,6 +27,12 @@ def test_the_whole_url_may_be_a_secret(monkeypatch):
     assert (resolve("${URL}").password, str(resolve("${URL}"))) == ("a@b", "rediss://[::1]:7000/2?prefix=mq")
 
 
+@pytest.mark.parametrize("hosts", ["a:1,b:2", "a:1,b", "[::1]:1,[::2]", "a,[::2]:2", "a,b", "a,b:2"])
+def test_postgresql_takes_several_hosts(hosts):
+    url = resolve(f"postgresql://u:p:1,q@{hosts}/mq?sslmode=require")
+    assert (str(url), url.password) == (f"postgresql://{hosts}/mq", "p:1,q")
+
+
 def test_a_secret_is_looked_up_only_when_the_store_is_opened():
     for text, cause in [
         ("${file:/nowhere/unit@a/url}", "Store: cannot read '/nowhere/unit@a/url'"),
@@ -53,6 +59,7 @@ def test_a_secret_is_looked_up_only_when_the_store_is_opened():
         ("redis://db?ssl_ca=hunter2", "rediss://"),
         ("mysql://u:hunter2@db", "must name its database"),
         ("mysql://db/x?prefix=hunter2;drop", "prefix must be"),
+        ("postgresql://a:hunter2,b:1/x", "expected SCHEME"),
         ("postgresql://db?timeout=hunter2", "timeout must be"),
     ],
 )

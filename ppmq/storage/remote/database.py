@@ -21,6 +21,11 @@ class Fence(NamedTuple):
         return int(self.holder.partition(":")[0] or 0)
 
 
+class Capacity(NamedTuple):
+    free_bytes: int | None = None  # The server will take this much more, if it says.
+    refusal: str | None = None  # While this is set, the server must be given no new message.
+
+
 class Database(Protocol):
     """No call is retried, reconnects by itself, or waits past the URL's timeout for an answer."""
 
@@ -33,8 +38,17 @@ class Database(Protocol):
     def lock(self) -> bool:
         """Try to be the store's only user, until the connection ends. Safety rests on the fence alone."""
 
-    def prepare(self) -> list[str]:
-        """Create what is missing of an empty store. Return how the server's settings endanger commits."""
+    def break_lock(self) -> bool:
+        """Wait for a sign of life from the lock's holder, and take the lock if there is none.
+
+        A server that soon ends a dead connection by itself needs no such help, and this returns False.
+        """
+
+    def prepare(self) -> None:
+        """Create what is missing of the store."""
+
+    def weaknesses(self) -> list[str]:
+        """Return how the server's settings endanger commits."""
 
     def fence(self) -> Fence | None: ...
 
@@ -52,7 +66,6 @@ class Database(Protocol):
 
     def values(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
 
-    def free_bytes(self) -> int | None:
-        """Return how much more the server will take, or None if it does not say."""
+    def capacity(self) -> Capacity: ...
 
     def close(self) -> None: ...

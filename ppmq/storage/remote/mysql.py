@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import pymysql
 from pymysql.constants import CLIENT, ER
 
+from ppmq.config.errors import ConfigError
 from ppmq.config.store_url import StoreUrl
 from ppmq.storage.remote import long_keys
-from ppmq.storage.remote.database import Fence
+from ppmq.storage.remote.database import Capacity, Fence
 from ppmq.storage.remote.long_keys import row_id, whole
 
 _PIECE_BYTES = 256 << 10
@@ -39,6 +40,11 @@ class Database:
     faults: ClassVar[tuple[type[Exception], ...]] = (pymysql.MySQLError, OSError, RuntimeError, UnicodeError)
 
     def __init__(self, url: StoreUrl) -> None:
+        if pymysql.VERSION < (1, 2) and any(name.startswith("ssl_") for name in url.options):
+            raise ConfigError(
+                f"Store: PyMySQL {pymysql.VERSION_STRING} goes on in plain text if the server offers no TLS; "
+                "install PyMySQL 1.2 or later"
+            )
         self.url = url
         self._pairs, self._fence = f"{url.prefix}_pairs", f"{url.prefix}_fence"
         self._connection: pymysql.Connection[Any] | None = None
@@ -69,9 +75,14 @@ class Database:
         name = sha256(f"{self.url.database} {self.url.prefix}".encode()).hexdigest()[:32]
         return self._rows(f"SELECT GET_LOCK('ppmq-{name}', 0)") == [(1,)]
 
-    def prepare(self) -> list[str]:
+    def break_lock(self) -> bool:
+        return False
+
+    def prepare(self) -> None:
         if self.fence() is None:
             self._rows(_CREATE.format(self.url.prefix))
+
+    def weaknesses(self) -> list[str]:
         [(flush, binlog, sync)] = self._rows(
             "SELECT @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog"
         )
@@ -124,8 +135,8 @@ class Database:
                 pieces.setdefault(found, []).append(piece)
         return [b"".join(pieces[wanted]) if wanted in pieces else None for wanted in ids]
 
-    def free_bytes(self) -> int | None:
-        return None
+    def capacity(self) -> Capacity:
+        return Capacity()
 
     def close(self) -> None:
         if self._connection:

@@ -17,7 +17,7 @@ from psycopg.pq import Format
 
 from ppmq.config.store_url import StoreUrl
 from ppmq.storage.remote import long_keys
-from ppmq.storage.remote.database import Fence
+from ppmq.storage.remote.database import Capacity, Fence
 from ppmq.storage.remote.long_keys import row_id, whole
 
 # A query plan is made once, perhaps while the table is tiny, and must still serve when it is huge.
@@ -107,6 +107,10 @@ class Database:
     def connect(self) -> None:
         url = self.url
         parts = {"host": url.host, "port": url.port, "user": url.user, "password": url.password}
+        if url.hosts:
+            parts["host"] = ",".join(host for host, _ in url.hosts)
+            parts["port"] = ",".join(str(port or "") for _, port in url.hosts)
+            parts["target_session_attrs"] = "read-write"  # Otherwise libpq would settle for a standby.
         ours = {
             "dbname": url.database,
             "application_name": "ppmq",
@@ -128,11 +132,25 @@ class Database:
         number = int.from_bytes(sha256(f"ppmq {schema} {self.url.prefix}".encode()).digest()[:7])
         return bool(self._rows("SELECT pg_try_advisory_lock(%s::bigint)", [number])[0][0])
 
-    def prepare(self) -> list[str]:
+    def break_lock(self) -> bool:
+        return False
+
+    def prepare(self) -> None:
         assert self._connection
         if self.fence() is None:
             self._connection.execute(_CREATE.format(self.url.prefix))
-        return ["fsync is off"] if self._rows("SELECT current_setting('fsync')") == [("off",)] else []
+
+    def weaknesses(self) -> list[str]:
+        [(fsync, commit)] = self._rows(
+            "SELECT current_setting('fsync'), current_setting('synchronous_commit')"
+        )
+        weaknesses = {
+            "fsync is off": fsync == "off",
+            f"synchronous_commit is {commit}, not on, so no commit waits for a standby's disk": (
+                commit not in ("on", "remote_apply")
+            ),
+        }
+        return [weakness for weakness, found in weaknesses.items() if found]
 
     def fence(self) -> Fence | None:
         try:
@@ -175,8 +193,8 @@ class Database:
         found = dict(self._rows("SELECT id, value FROM {0}_pairs WHERE id = ANY(%b)", [_Array(ids)]))
         return list(map(found.get, ids))
 
-    def free_bytes(self) -> int | None:
-        return None
+    def capacity(self) -> Capacity:
+        return Capacity()
 
     def close(self) -> None:
         if self._connection:

@@ -84,6 +84,9 @@ class _Remote:
             if self._call(self._database.lock):
                 return
             time.sleep(_LOCK_PAUSE_S)
+        if self._call(self._database.break_lock):
+            log.warning("the last user of %s is silent, as after a power cut; taking its place", self._name)
+            return
         raise StoreUnusable(
             f"{self._name} is in use by another ppmq daemon. Stop it, or choose another Store"
         )
@@ -134,6 +137,7 @@ class RemoteStore(_Remote):
         self._snapshots: list[UndoSnapshot] = []
         self._token = secrets.token_hex(8)
         self._fence = Fence()
+        self._weaknesses: list[str] = []
         try:
             self._confirmed = CommitCountFile(data_path, str(database.url))
         except OSError as fault:
@@ -144,8 +148,7 @@ class RemoteStore(_Remote):
             if not take_over:
                 self._lock()
             self._locked = not take_over
-            for weakness in self._call(database.prepare):
-                log.warning("%s may lose confirmed messages: %s", self._name, weakness)
+            self._call(database.prepare)
             self._claim(self._read_fence())
         except BaseException:
             self.close()
@@ -183,10 +186,10 @@ class RemoteStore(_Remote):
 
         In this way an idle daemon too notices a failure.
         """
-        if self._call(self._database.fence) != self._fence:
+        if self._read_fence() != self._fence:
             raise self._fail("its fence has moved")
         self._locked = self._locked or self._call(self._database.lock)
-        self._quota.free_bytes = self._call(self._database.free_bytes)
+        self._check_server()
         return True
 
     def reopen(self) -> None:
@@ -234,7 +237,20 @@ class RemoteStore(_Remote):
             )
             # LOST_WRITES and the new count share one commit, so that a crash cannot make us forget the loss.
             self._commit({LOST_WRITES: b""} if fence.size_bytes else {}, self._confirmed.commits + 1)
-        self._quota.free_bytes = self._call(self._database.free_bytes)
+        self._check_server()
+
+    def _check_server(self) -> None:
+        """Look at the server's room and settings, which can change while it runs, and log what is new."""
+        quota, known = self._quota, self._weaknesses
+        quota.free_bytes, refusal = self._call(self._database.capacity)
+        if refusal and refusal != quota.refusal:
+            log.error("publishes are refused: %s", refusal)
+        elif quota.refusal and not refusal:
+            log.info("%s takes publishes again", self._name)
+        quota.refusal, self._weaknesses = refusal, self._call(self._database.weaknesses)
+        for weakness in self._weaknesses:
+            if weakness not in known:
+                log.warning("%s may lose confirmed messages: %s", self._name, weakness)
 
     def _commit(self, batch: Mapping[bytes, bytes | None], commits: int) -> None:
         size_bytes = self._call(self._database.commit, self._fence, commits, batch)
