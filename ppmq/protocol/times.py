@@ -12,15 +12,15 @@ _GO_ZERO = datetime(1, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LONGEST = timedelta(days=100 * 365)
 _LAST_NS = (1 << 63) - 1
-# durationpy also takes days and months, and fromisoformat forms that a Go subscriber could not read.
-_GO_DURATION = re.compile(r"0|([0-9.]{1,24}(ns|us|\u00b5s|\u03bcs|ms|s|m|h)){1,8}")
+# durationpy also takes months and years, and fromisoformat forms that a Go subscriber could not read.
+_DURATION = re.compile(r"0|([0-9.]{1,24}(ns|us|\u00b5s|\u03bcs|ms|s|m|h|d|w)){1,8}")
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,18})?(Z|[+-]\d\d:[0-5]\d)", re.ASCII)
 
 
 def parse_duration_ns(text: str) -> int:
-    """Read a duration as Go writes it, such as 1h30m or 250ms. Raises ValueError."""
-    if not _GO_DURATION.fullmatch(text):
-        raise ValueError(f"{quoted(text)} is not a duration; write one like 250ms, 30s or 1h30m")
+    """Read a duration as Go writes it, such as 1h30m, or with days and weeks. Raises ValueError."""
+    if not _DURATION.fullmatch(text):
+        raise ValueError(f"{quoted(text)} is not a duration; write one like 250ms, 30s, 1h30m or 7d")
     span: timedelta = durationpy.from_str(text)
     if span > _LONGEST:
         raise ValueError(f"{quoted(text)} is longer than 100 years")
