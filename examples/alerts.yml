@@ -79,3 +79,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.cursor }} stays over 100,000 messages behind on {{ $labels.topic }}"
+
+      - alert: PpmqPipelineDown
+        expr: sum without (state) (ppmq_pipeline_state{state=~"failed|down"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pipeline {{ $labels.pipeline }} has failed, or its process has died"
+
+      # This also finds one that is restarted after each failure, or was never started.
+      - alert: PpmqPipelineStalled
+        expr: |
+          ppmq_pipeline_lag_messages > 0
+            unless time() - ppmq_pipeline_last_batch_timestamp_seconds < 900
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pipeline {{ $labels.pipeline }} has messages waiting, and finishes no batch"
+
+      - alert: PpmqPipelineRejecting
+        expr: increase(ppmq_pipeline_malformed_total[1h]) / increase(ppmq_pipeline_read_total[1h]) > 0.99
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nearly all that pipeline {{ $labels.pipeline }} reads is malformed"

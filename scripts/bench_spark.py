@@ -1,12 +1,9 @@
-"""Moves messages to Parquet through a pipeline, beside Spark's own JSON file source on the same rows.
+"""Measures how fast a pipeline moves messages to Parquet, and how much memory an idle one takes.
 
-    .venv/bin/python scripts/bench_spark.py [--messages N] [--rounds N]
+    .venv/bin/python scripts/bench_spark.py race [--messages N] [--rounds N] [messages] [fields]
+    .venv/bin/python scripts/bench_spark.py idle
 
-It runs two races. In `messages`, which has the goal, the rows are the messages with all of their columns. In
-`fields`, the rows are what a Schema parses out of each payload, and the files hold only the bare payloads.
-
-All are streaming queries in one session, timed from planning to their end, after a warm-up. The pipeline's
-time includes its syncs, which Spark's own sink does not make. Exits with 1 below the goal.
+Each exits with 1 if it misses its goal.
 """
 
 import json
@@ -19,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -34,24 +31,22 @@ import ppmq.spark
 from ppmq.config.loading import load
 from ppmq.config.settings import Settings
 from ppmq.spark.checkpoint import Checkpoint
+from ppmq.spark.connector.log import LogReader
+from ppmq.spark.daemon import DaemonClient
 from ppmq.spark.launch import running_spark
-from ppmq.spark.link import Link
+from ppmq.spark.pipelines.checks import locked
+from ppmq.spark.pipelines.definition import define
 from ppmq.spark.pipelines.pipeline import Pipeline
-from ppmq.spark.pipelines.progress import Progress
-from ppmq.spark.pipelines.runner import follow
+from ppmq.spark.pipelines.progress import Stats
 
 GOAL = 0.7
+IDLE_GOAL_MIB = 800
 SCHEMA = "n BIGINT, ip STRING, path STRING, status INT, bytes INT"
 RACES = {
     "messages": {"Sql": "SELECT * FROM messages"},
-    "fields": {"Schema": SCHEMA, "Sql": "SELECT n, ip, path, status, bytes FROM messages"},
+    "fields": {"Schema": SCHEMA, "Sql": "SELECT n, ip, path, status, bytes FROM messages", "Rejects": "drop"},
 }
 MIB = 1 << 20
-
-
-class Silence(Progress):
-    def show(self, *_: object, **__: object) -> None:
-        pass
 
 
 def rows(numbers: range) -> Iterator[str]:
@@ -63,17 +58,11 @@ def rows(numbers: range) -> Iterator[str]:
 
 
 @contextmanager
-def daemon(folder: Path, runs: int) -> Iterator[tuple[Settings, int]]:
-    """Has a pipeline for each run, so that each has a cursor that holds the whole log."""
-    pipelines = [
-        {"Name": f"{race}{run}", "From": "t", "To": {"Parquet": "work/table"}, **entry}
-        for race, entry in RACES.items()
-        for run in range(runs)
-    ]
+def daemon(folder: Path, pipelines: list[dict[str, object]]) -> Iterator[tuple[Settings, int]]:
     settings = {
         "ServerSocket": str(folder / "mq.sock"),
         "DataPath": str(folder / "data"),
-        "Topics": [{"Name": "t"}],
+        "Topics": [{"Name": "t"}, {"Name": "out"}],
         "Pipelines": pipelines,
     }
     config = folder / "ppmq.yaml"
@@ -110,10 +99,12 @@ def watching_memory(pid: int) -> Iterator[list[int]]:
 
 def from_topic(spark: SparkSession, settings: Settings, name: str, work: Path) -> None:
     entry = next(entry for entry in settings.pipelines if entry.name == name)
-    with Link(ppmq.Endpoint(settings.server_socket)) as link:
-        pipeline = Pipeline(spark, settings, entry, link, Checkpoint(work / "checkpoint"), skip_lost=False)
-        if failures := follow([pipeline], Silence(None), once=True):
-            raise click.ClickException(failures[0])
+    checkpoint = Checkpoint(work / "checkpoint")
+    with DaemonClient(ppmq.Endpoint(settings.server_socket)) as client, locked(checkpoint):
+        pipeline = Pipeline(
+            spark, settings, define(spark, entry), LogReader(client), checkpoint, Stats(entry)
+        )
+        pipeline.run(threading.Event(), lambda: None, once=True)
 
 
 def from_files(spark: SparkSession, files: Path, schema: StructType | str, work: Path) -> None:
@@ -133,11 +124,45 @@ def rate(move: Callable[[Path], None], work: Path, column: str, messages: int) -
     return messages / seconds
 
 
-@click.command(help=__doc__)
+def process_tree(pid: int) -> Iterator[int]:
+    yield pid
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # The thread has ended.
+            for child in path.read_text().split():
+                yield from process_tree(int(child))
+
+
+def memory_mib(pid: int, kind: str) -> float:
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:")) / 1024
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("races", nargs=-1, type=click.Choice(list(RACES)))
 @click.option("--messages", type=click.IntRange(1), default=2_000_000, show_default=True)
-@click.option("--rounds", type=click.IntRange(1), default=2, show_default=True)
-def main(messages: int, rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as name, daemon(folder := Path(name), rounds + 1) as (settings, pid):
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+def race(races: tuple[str, ...], messages: int, rounds: int) -> None:
+    """Race a pipeline against Spark's own JSON file source, on the same rows.
+
+    In `messages`, the rows are the messages with all of their columns. In `fields`, they are what a Schema
+    parses out of each payload, and the files hold only the bare payloads.
+
+    All are streaming queries in one session, timed from planning to their end, after a warm-up. The
+    pipeline's time includes its syncs, which Spark's own sink does not make.
+    """
+    races = races or tuple(RACES)
+    # Each run has a pipeline of its own, and so a cursor that holds the whole log.
+    pipelines = [
+        {"Name": f"{race}{run}", "From": "t", "To": {"Parquet": "work/table"}, **RACES[race]}
+        for race in races
+        for run in range(rounds + 1)
+    ]
+    with tempfile.TemporaryDirectory() as name, daemon(folder := Path(name), pipelines) as (settings, pid):
         with ppmq.connect(settings.server_socket) as mq:
             mq.stats()
             empty_bytes = private_bytes(pid)
@@ -146,9 +171,12 @@ def main(messages: int, rounds: int) -> None:
         with running_spark(None, folder / "spark.log") as spark, watching_memory(pid) as samples:
             ppmq.spark.register(spark)
             topic = spark.read.format("ppmq").options(socket=settings.server_socket, topic="t").load()
-            topic.write.json(str(folder / "messages"))
-            topic.select("value").write.text(str(folder / "fields"))
-            for race, schema, column in (("messages", topic.schema, "offset"), ("fields", SCHEMA, "n")):
+            for race in races:
+                if race == "messages":
+                    topic.write.json(str(folder / race))
+                else:
+                    topic.select("value").write.text(str(folder / race))
+                schema, column = (topic.schema, "offset") if race == "messages" else (SCHEMA, "n")
                 ratios = []
                 for run in range(rounds + 1):
                     theirs = rate(partial(from_files, spark, folder / race, schema), work, column, messages)
@@ -157,15 +185,45 @@ def main(messages: int, rounds: int) -> None:
                     title = f"{race}, round {run}" if run else f"{race}, warm-up"
                     print(f"{title}: pipeline {ours:,.0f} rows/s, JSON files {theirs:,.0f}", flush=True)
                 medians[race] = statistics.median(ratios[1:])
-    print(
-        f"median ratios for {messages:,} messages on {os.cpu_count()} cores: "
-        f"messages {medians['messages']:.2f} (the goal is {GOAL}), fields {medians['fields']:.2f}"
-    )
+    shown = ", ".join(f"{race} {ratio:.2f}" for race, ratio in medians.items())
+    print(f"median ratios for {messages:,} messages on {os.cpu_count()} cores: {shown} (the goal is {GOAL})")
     print(
         f"the daemon's private memory: {empty_bytes / MIB:.0f} MiB empty, {samples[0] / MIB:.0f} MiB "
         f"with the backlog, {max(samples) / MIB:.0f} MiB at most while it was read"
     )
-    sys.exit(medians["messages"] < GOAL)
+    sys.exit(min(medians.values()) < GOAL)
+
+
+@main.command()
+@click.option("--messages", type=click.IntRange(1), default=100_000, show_default=True)
+@click.option("--wait", "wait_s", type=click.IntRange(0), default=15, show_default=True)
+def idle(messages: int, wait_s: int) -> None:
+    """Add up the memory of a pipeline's processes, some seconds after it has aggregated its messages."""
+    sql = "SELECT status, count(*) AS hits FROM messages GROUP BY status, window(timestamp, '1 minute')"
+    entry = {"Name": "p", "From": "t", "Schema": SCHEMA, "Sql": sql, "To": {"Topic": "out"}}
+    entry["Watermark"] = {"Column": "timestamp", "Delay": "1m"}
+    with tempfile.TemporaryDirectory() as name, daemon(folder := Path(name), [entry]) as (settings, _):
+        command = [sys.executable, "-m", "ppmq", "pipeline", "run", "--config", folder / "ppmq.yaml"]
+        with ppmq.connect(settings.server_socket) as mq, subprocess.Popen(command) as run:
+            try:
+                mq.publish_many("t", rows(range(messages)))
+                while mq.request("STATS")["topics"]["t"]["cursors"]["p"]["lag"]:
+                    if run.poll() is not None:
+                        raise click.ClickException("the pipeline has ended")
+                    time.sleep(0.2)
+                time.sleep(wait_s)
+                pids = list(process_tree(run.pid))
+                resident, shares = ([memory_mib(pid, kind) for pid in pids] for kind in ("Rss", "Pss"))
+                for pid, mib in zip(pids, resident, strict=True):
+                    words = Path(f"/proc/{pid}/cmdline").read_text().rstrip("\0").split("\0")
+                    print(f"{mib:5.0f} MiB  {Path(words[0]).name} {Path(words[-1]).name}")
+            finally:
+                run.terminate()
+    print(
+        f"{len(pids)} processes: {sum(resident):.0f} MiB resident (the goal is {IDLE_GOAL_MIB}), "
+        f"or {sum(shares):.0f} MiB with shared pages counted once"
+    )
+    sys.exit(sum(resident) >= IDLE_GOAL_MIB)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,8 @@ def of_type(owner, kind):
                 yield from of_type(owner, member)
         case types.CollectionType():
             yield from of_type(owner, kind.item_type)
+        case types.DictType():
+            yield from of_type(owner, kind.value_type)
         case types.LiteralType():
             yield owner, kind.values
 

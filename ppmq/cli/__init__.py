@@ -40,7 +40,8 @@ VERBS = {
     "delete": "Remove a topic, subscriber, queue or cursor.",
     "reload": "Apply an edited config without a restart.",
     "worker": "Run a ppmq.Worker.",
-    "pipeline": "Check or run the config's pipelines on Spark.",
+    "pipeline": "Check, run or reset the config's pipelines on Spark.",
+    "sql": "Query topics and pipelines' tables with Spark SQL.",
     "passwd": "Hash a password for the config's Users.",
     "completion": "Print the script for a shell's completion.",
 }

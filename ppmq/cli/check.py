@@ -60,7 +60,10 @@ def _report(loaded: Loaded) -> dict[str, Any]:
         "auto_create": settings.auto_create,
         "subscribers": {entry.name: {"socket": entry.socket} for entry in settings.subscribers},
         "topics": {topic.name: {"subscribers": _routes(topic)} for topic in settings.topics},
-        "pipelines": {entry.name: {"from": entry.source} for entry in settings.pipelines},
+        "pipelines": {
+            entry.name: {"from": entry.sources if entry.sources[1:] else entry.sources[0]}
+            for entry in settings.pipelines
+        },
     }
 
 
@@ -85,7 +88,7 @@ def _summary(settings: Settings) -> Iterator[tuple[str, str]]:
         receivers = ", ".join(map(_receiver, topic.subscribers)) or "no subscriber"
         yield "topic", f"{topic.name} -> {receivers}{_features(topic)}"
     for pipeline in settings.pipelines:
-        yield "pipeline", f"{pipeline.name} reads {pipeline.source}"
+        yield "pipeline", f"{pipeline.name} reads {', '.join(pipeline.sources)}"
 
 
 def _receiver(binding: Binding) -> str:

@@ -11,10 +11,11 @@ import click
 from rich.filesize import decimal
 
 from ppmq.cli.options import endpoint_options, json_option, printable, reach
-from ppmq.cli.tables import Alarming, Figure, Row, alarm, counted, show, span, table
+from ppmq.cli.tables import Alarming, Figure, Row, age, alarm, counted, show, span, table
 from ppmq.cli.targets import Stats, complete_topic, queue_name
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.errors import Unavailable
+from ppmq.protocol.health import COUNTS, pipelines_in
 
 _STATES = ("ready", "in_flight", "delayed", "dead")
 _ENDS = ("acked", "replaced", "expired", "dropped", "enqueued")
@@ -96,6 +97,8 @@ def _sections(earlier: Stats, stats: Stats, topic_filter: str | None) -> Iterato
         for cursor_name, cursor in sorted(topic["cursors"].items())
     ]
     yield table(("topic", "cursor", "offset", "lag", ""), cursors)
+    pipelines = [_pipeline(name, health) for name, health in sorted(pipelines_in(stats["topics"]).items())]
+    yield table(("pipeline", "state", "lag", "last batch", *COUNTS, "last error"), pipelines)
     yield table(
         ("pushed subscriber", "state"), [(n, _push_state(s)) for n, s in sorted(stats["pushed"].items())]
     )
@@ -162,6 +165,15 @@ def _queues(name: str, topic: Stats, earlier: Stats | None, elapsed_s: float) ->
 def _cursor_notes(cursor: Stats) -> str:
     notes = ", ".join(note for note in ("pipeline", "orphaned", "lost") if cursor[note])
     return Alarming(notes) if cursor["orphaned"] or cursor["lost"] else notes
+
+
+def _pipeline(name: str, health: Stats) -> Row:
+    style = Alarming if health["state"] in ("failed", "down") else str
+    last_batch = Figure(f"{age(health['last_batch'])} ago" if health["last_batch"] else "-")
+    error = f"{age(health['error_time'])} ago" if health["error_time"] else ""
+    if health["error"] and health["state"] != "failed":  # Otherwise it stands at the top.
+        error += f": {health['error']}"
+    return style(name), style(health["state"]), health["lag"], last_batch, *(health[n] for n in COUNTS), error
 
 
 def _push_state(state: Stats) -> str:

@@ -154,10 +154,11 @@ def _pipeline_faults(settings: Settings) -> Faults:
     topics = {topic.name for topic in settings.topics}
     for index, pipeline in enumerate(settings.pipelines):
         place = ("Pipelines", index, "From")
-        yield from _raised(place, check_name, "topic", pipeline.source)
-        if pipeline.source not in topics and not settings.auto_create:
-            hint = did_you_mean(pipeline.source, topics) or "; define it under Topics"
-            yield place, f"pipeline {quoted(pipeline.name)} reads topic {quoted(pipeline.source)}{hint}"
+        for source in pipeline.sources:
+            yield from _raised(place, check_name, "topic", source)
+            if source not in topics and not settings.auto_create:
+                hint = did_you_mean(source, topics) or "; define it under Topics"
+                yield place, f"pipeline {quoted(pipeline.name)} reads topic {quoted(source)}{hint}"
 
 
 def _user_faults(settings: Settings) -> Faults:

@@ -67,6 +67,8 @@ class Converter:
                 return self._struct(node, kind, place, {})
             case inspect.VarTupleType():
                 return tuple(self._items(node, kind.item_type, place))
+            case inspect.DictType():
+                return self._named(node, kind.value_type, place)
         if not isinstance(node, ScalarNode):
             raise _mistake(place, f"expected a single value, not {_shape(node)}", node)
         try:
@@ -130,10 +132,23 @@ class Converter:
             items.append(value)
         return items
 
+    def _named(self, node: Node, kind: inspect.Type, place: Place) -> dict[str, Any]:
+        """Convert a mapping whose keys are the user's own names."""
+        if not isinstance(node, MappingNode):
+            raise _mistake(place, f"expected names and values such as 'name: ...', not {_shape(node)}", node)
+        named = {}
+        for key, value in entries(node).values():
+            named[key.value] = self._value(value, kind, (*place, key.value))
+            if named[key.value] is _ABSENT:
+                raise _mistake((*place, key.value), "the value is empty", key)
+        return named
+
     def _scalar(self, text: str, kind: inspect.Type) -> Any:
         mark = None
         if isinstance(kind, inspect.Metadata):
             mark, kind = (kind.extra_json_schema or {}).get("title"), kind.type
+        if mark == "table_location":
+            mark = None if "://" in text else "file_path"
         match kind:
             case inspect.StrType() if mark in ("file_path", "working_path"):
                 if not text:

@@ -8,6 +8,8 @@ from msgspec import Meta
 FilePath = Annotated[str, Meta(title="file_path")]  # It is relative to the config file's folder.
 # It is relative to the working directory, as in ppMQ.
 WorkingPath = Annotated[str, Meta(title="working_path")]
+# It is a FilePath, unless it is a URL.
+TableLocation = Annotated[str, Meta(title="table_location")]
 
 Mode = Annotated[int, Meta(title="mode")]  # It is read as octal, however it is written.
 CountOrDefault = Annotated[int, Meta(ge=1, title="count_or_default")]  # ppMQ's files write 0 for the default.

@@ -12,6 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ppmq.protocol.errors import Code
+from ppmq.protocol.health import COUNTS, pipelines_in
+from ppmq.protocol.times import parse_instant_ns
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -21,6 +23,7 @@ _STATES = ("ready", "in_flight", "delayed", "dead")
 _ENDS = ("acked", "replaced", "expired")
 _DROPS = ("queue_full", "max_bytes", "purged", "dead_ttl")
 _CURSORS = 10_000
+_PIPELINE_STATES = ("starting", "running", "stopped", "failed", "down")
 
 _HELP = {
     "queue_messages": "Messages that a queue holds, by state.",
@@ -40,6 +43,14 @@ _HELP = {
     "topic_retained_messages": "Addresses of a topic that have a current value.",
     "cursor_lag_messages": "Messages that a cursor or pipeline has yet to let go.",
     "cursor_lost_total": "Messages that MaxBytes dropped ahead of a cursor.",
+    "pipeline_state": "1 for the state that a pipeline is in, and 0 for the others.",
+    "pipeline_lag_messages": "Messages of all its topics that a pipeline has yet to finish.",
+    "pipeline_last_batch_timestamp_seconds": "When a pipeline last finished a batch.",
+    "pipeline_read_total": "Messages that a pipeline's process has read.",
+    "pipeline_written_total": "Rows that a pipeline's process has written.",
+    "pipeline_malformed_total": "Messages that a pipeline's process has rejected or dropped.",
+    "pipeline_late_total": "Rows that a pipeline's process has dropped as behind the watermark.",
+    "pipeline_failures_total": "Failures of a pipeline in its process.",
     "subscriber_down": "1 while a subscriber's Socket cannot be dialled.",
     "topics": "Topics.",
     "topics_omitted": "Topics without subscribers that have no metrics, to bound the labels.",
@@ -108,6 +119,7 @@ def _samples(stats: Stats) -> Iterator[Sample]:
     if "topics" in stats:
         yield from _of_daemon(stats)
         yield from _of_topics(stats["topics"])
+        yield from _of_pipelines(stats["topics"])
 
 
 def _of_daemon(stats: Stats) -> Iterator[Sample]:
@@ -148,6 +160,20 @@ def _of_topics(topics: Stats) -> Iterator[Sample]:
             if (cursors := cursors + 1) <= _CURSORS or cursor["pipeline"]:
                 yield "cursor_lag_messages", labels | {"cursor": cursor_name}, cursor["lag"]
                 yield "cursor_lost_total", labels | {"cursor": cursor_name}, cursor["lost"]
+
+
+def _of_pipelines(topics: Stats) -> Iterator[Sample]:
+    for name, health in pipelines_in(topics).items():
+        labels = {"pipeline": name}
+        yield from (("pipeline_state", labels | {"state": s}, health["state"] == s) for s in _PIPELINE_STATES)
+        yield "pipeline_lag_messages", labels, health["lag"]
+        if health["last_batch"]:
+            yield (
+                "pipeline_last_batch_timestamp_seconds",
+                labels,
+                parse_instant_ns(health["last_batch"]) / 1e9,
+            )
+        yield from ((f"pipeline_{count}_total", labels, health[count]) for count in COUNTS)
 
 
 def _of_queue(labels: dict[str, str], queue: Stats) -> Iterator[Sample]:

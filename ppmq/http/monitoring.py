@@ -26,9 +26,21 @@ def routes(daemon: Daemon, guard: Guard) -> list[web.RouteDef]:
         headers = _HEADERS | {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
         return web.Response(text=html, content_type="text/html", headers=headers)
 
-    stats_reply = _Report(daemon, guard, "application/json", with_reasons=True)
-    samples = _Report(daemon, guard, metrics.CONTENT_TYPE, render=metrics.render)
-    return [web.get("/", page), web.get("/stats", stats_reply.serve), web.get("/metrics", samples.serve)]
+    redacted = _Report(daemon, "application/json", with_reasons=True)
+    with_errors = _Report(daemon, "application/json", with_reasons=True, redact=False)
+    samples = _Report(daemon, metrics.CONTENT_TYPE, render=metrics.render)
+
+    async def stats(request: web.Request) -> web.Response:
+        """A pipeline's error may quote a payload, so it goes only to one who may read what all of them do."""
+        access = await guard.monitor(request)
+        topics = [topic for pipeline in daemon.engine_loop.settings.pipelines for topic in pipeline.sources]
+        return await (with_errors if topics and all(map(access.reads_all, topics)) else redacted).serve()
+
+    async def scrape(request: web.Request) -> web.Response:
+        await guard.monitor(request)
+        return await samples.serve()
+
+    return [web.get("/", page), web.get("/stats", stats), web.get("/metrics", scrape)]
 
 
 class _Report:
@@ -40,18 +52,19 @@ class _Report:
     def __init__(
         self,
         daemon: Daemon,
-        guard: Guard,
         content_type: str,
         with_reasons: bool = False,
+        redact: bool = True,
         render: Callable[[bytes], bytes] | None = None,
     ) -> None:
-        self._daemon, self._guard, self._render = daemon, guard, render
+        self._daemon, self._render = daemon, render
         self._headers = _HEADERS | {"Content-Type": content_type}
-        self._frame = Frame(command="STATS", overview=True, limit=_OTHER_TOPICS, dead=with_reasons)
+        self._frame = Frame(
+            command="STATS", overview=True, limit=_OTHER_TOPICS, dead=with_reasons, redact=redact
+        )
         self._making: asyncio.Task[bytes | Refused] | None = None
 
-    async def serve(self, request: web.Request) -> web.Response:
-        await self._guard.monitor(request)
+    async def serve(self) -> web.Response:
         if self._making is None or self._making.done():
             self._making = asyncio.create_task(self._make())
         body = await asyncio.shield(self._making)

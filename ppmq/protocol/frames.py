@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from ppmq.protocol.health import Health
+
 NEVER = "0001-01-01T00:00:00Z"  # This is Go's zero time.
 
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]  # The store can hold no larger number.
@@ -72,6 +74,8 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     cursor: str | None = None
     since: Position | None = None
     offset: Int64 | None = None
+    runs: bool = False
+    health: Health | None = None
     # History and watchers
     reverse: bool = False
     retained: bool = False
@@ -93,6 +97,7 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     # Operations
     dry_run: bool = False
     overview: bool = False
+    redact: bool = False
     # AUTH
     user: str | None = None
     password: str | None = None

@@ -15,6 +15,7 @@ __all__ = ["publisher", "register"]
 
 def register(spark: "SparkSession") -> None:
     """Make the format `ppmq` known to this session, and send this package to its executors."""
+    _refuse_old_pyspark()
     from ppmq.spark.connector.format import TopicFormat
     from ppmq.spark.packaging import install
 
@@ -26,6 +27,15 @@ def publisher(topic: str, checkpoint: str, **options: str) -> Callable[["DataFra
 
     `checkpoint` is the query's checkpointLocation, and `options` are those of the format. Use one in a query.
     """
+    _refuse_old_pyspark()
     from ppmq.spark.connector.format import publish_batch
 
     return partial(publish_batch, topic, checkpoint, options)
+
+
+def _refuse_old_pyspark() -> None:
+    from ppmq.protocol.errors import Error
+    from ppmq.spark.requirements import old_pyspark
+
+    if lack := old_pyspark():
+        raise Error(lack)

@@ -28,6 +28,11 @@ class Checkpoint:
         """Return where the batch ends in each of its sources."""
         return (self.folder / "offsets" / str(batch)).read_text().splitlines()[_HEADER_LINES:]
 
+    def watermark_us(self, batch: int) -> int:
+        """Return the watermark that a finished batch left, which is 0 until a row has set it."""
+        fields = (self.folder / "commits" / str(batch)).read_text().splitlines()[1]
+        return int(json.loads(fields)["nextBatchWatermarkMs"]) * 1000
+
     def digest(self, batch: int) -> str:
         """Return a hash that tells a replay of a batch from other rows under the same number."""
         return hashlib.sha256("\n".join(self.source_ends(batch)).encode()).hexdigest()[:32]
@@ -82,6 +87,15 @@ def sync_tree(root: Path, since_ns: int = 0) -> None:
             with suppress(FileNotFoundError):  # Spark prunes old entries meanwhile.
                 if os.stat(path).st_mtime_ns >= since_ns:
                     sync_path(path)
+
+
+def replace_durably(path: Path, content: bytes) -> None:
+    """After a kill or a power cut, the file has all of its old content or all of the new."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_bytes(content)
+    sync_path(draft)
+    draft.replace(path)
+    sync_path(path.parent)
 
 
 def sync_path(path: str | Path) -> None:

@@ -1,7 +1,10 @@
 """Stored messages as Arrow columns, and Arrow rows as messages to publish."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +14,8 @@ from pyspark.sql import types
 from ppmq.protocol.errors import Error, quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.times import format_instant
+
+_HOUR_CHARACTERS = len("2030-01-02T03")
 
 
 class Stored(Struct, rename="pascal", gc=False):
@@ -29,6 +34,52 @@ class Stored(Struct, rename="pascal", gc=False):
     def content(self) -> str | bytes:
         return b64decode(self.payload) if self.encoding else self.payload
 
+    def text(self) -> str:
+        """Return the payload as text, with a stand-in for each byte that is not UTF-8."""
+        return b64decode(self.payload).decode(errors="surrogateescape") if self.encoding else self.payload
+
+
+class Run(Struct, rename="pascal", gc=False):
+    """Consecutive messages of one time that have nothing but a text payload."""
+
+    offset: int
+    time: str
+    key_prefix: str
+    payloads: list[str]
+
+    @property
+    def offsets(self) -> range:
+        return range(self.offset, self.offset + len(self.payloads))
+
+
+class Runs(Sequence[Stored]):
+    """The messages of consecutive runs. Each is made only when it is asked for."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self.runs = runs
+        self.payloads = list(chain.from_iterable(run.payloads for run in runs))
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def __getitem__(self, index: Any) -> Any:
+        payload, offset = self.payloads[index], self.runs[0].offset + index % len(self)
+        run = self.runs[bisect_right(self.runs, offset, key=attrgetter("offset")) - 1]
+        return Stored(f"{run.key_prefix}{offset}", payload, offset, run.time)
+
+
+def payload_texts(page: Sequence[Stored]) -> list[str]:
+    return page.payloads if isinstance(page, Runs) else [message.text() for message in page]
+
+
+def published_hours(page: Sequence[Stored]) -> list[str]:
+    """Return each message's time of publishing to the hour, such as 2030-01-02T03."""
+    if isinstance(page, Runs):
+        return list(
+            chain.from_iterable([run.time[:_HOUR_CHARACTERS]] * len(run.payloads) for run in page.runs)
+        )
+    return [message.time[:_HOUR_CHARACTERS] for message in page]
+
 
 SOURCE_SCHEMA = (
     types.StructType()
@@ -43,29 +94,54 @@ SOURCE_SCHEMA = (
 )
 
 
-def _values(page: list[Stored]) -> pa.Array:
+def _values(page: Sequence[Stored]) -> pa.Array:
     """Spark's strings hold any bytes, so CAST(value AS BINARY) gives a binary payload back unharmed."""
     contents = [m.content() if m.encoding else m.payload for m in page]
     return pa.array(contents, pa.binary()).view(pa.string())
 
 
-_READERS: dict[str, Callable[[str, list[Stored]], pa.Array]] = {
+def _times(texts: list[str]) -> pa.Array:
+    return pa.array(texts, pa.string()).cast(pa.timestamp("us", "UTC"))
+
+
+_TAGS = pa.map_(pa.string(), pa.string())
+_READERS: dict[str, Callable[[str, Sequence[Stored]], pa.Array]] = {
     "key": lambda _, page: pa.array([m.given_key or m.key for m in page], pa.string()),
     "value": lambda _, page: _values(page),
     "topic": lambda topic, page: pa.repeat(topic, len(page)),
     "offset": lambda _, page: pa.array([m.offset for m in page], pa.int64()),
-    "timestamp": lambda _, page: pa.array([m.time for m in page]).cast(pa.timestamp("us", "UTC")),
+    "timestamp": lambda _, page: _times([m.time for m in page]),
     "priority": lambda _, page: pa.array([m.priority for m in page], pa.int32()),
     "route_key": lambda _, page: pa.array([m.route_key for m in page], pa.string()),
-    "tags": lambda _, page: pa.array([m.tags for m in page], pa.map_(pa.string(), pa.string())),
+    "tags": lambda _, page: pa.array([m.tags for m in page], _TAGS),
+}
+# These make the same columns of runs, without an object for each message.
+_RUN_READERS: dict[str, Callable[[str, Runs], pa.Array]] = {
+    "key": lambda _, page: pa.array(
+        [f"{r.key_prefix}{n}" for r in page.runs for n in r.offsets], pa.string()
+    ),
+    "value": lambda _, page: pa.array(page.payloads, pa.string()),
+    "topic": _READERS["topic"],
+    "offset": lambda _, page: pa.array(range(page[0].offset, page[-1].offset + 1), pa.int64()),
+    "timestamp": lambda _, page: pa.concat_arrays(
+        [
+            pa.repeat(time, len(run.payloads))
+            for time, run in zip(_times([r.time for r in page.runs]), page.runs, strict=True)
+        ]
+    ),
+    "priority": lambda _, page: pa.repeat(pa.scalar(0, pa.int32()), len(page)),
+    "route_key": lambda _, page: pa.nulls(len(page), pa.string()),
+    "tags": lambda _, page: pa.nulls(len(page), _TAGS),
 }
 
 
-def source_columns(names: Sequence[str], topic: str, page: list[Stored]) -> dict[str, pa.Array]:
+def source_columns(names: Sequence[str], topic: str, page: Sequence[Stored]) -> dict[str, pa.Array]:
+    if isinstance(page, Runs):
+        return {name: _RUN_READERS[name](topic, page) for name in names}
     return {name: _READERS[name](topic, page) for name in names}
 
 
-def to_source_batch(topic: str, page: list[Stored]) -> pa.RecordBatch:
+def to_source_batch(topic: str, page: Sequence[Stored]) -> pa.RecordBatch:
     return pa.record_batch(source_columns(SOURCE_SCHEMA.names, topic, page))
 
 
@@ -98,7 +174,11 @@ def check_sink_schema(schema: types.StructType) -> None:
             )
 
 
-def to_messages(batch: pa.RecordBatch) -> Iterator[Message]:
+def to_messages(batches: Iterable[pa.RecordBatch]) -> Iterator[Message]:
+    return chain.from_iterable(map(_batch_messages, batches))
+
+
+def _batch_messages(batch: pa.RecordBatch) -> Iterator[Message]:
     columns = {name.lower(): column for name, column in zip(batch.schema.names, batch.columns, strict=True)}
 
     def values(name: str, kind: pa.DataType | None = None) -> list[Any]:

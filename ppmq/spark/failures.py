@@ -11,9 +11,7 @@ from ppmq.protocol.errors import Error
 
 # py4j lets a refused connection to its JVM through as it is. One to the daemon is an Error of ours.
 SPARK_ERRORS = (PySparkException, Py4JError, ConnectionRefusedError)
-MALFORMED_START, MALFORMED_END = "<malformed>", "</malformed>"
 
-_MALFORMED = re.compile(rf"{MALFORMED_START}(\d+): (.*?){MALFORMED_END}")
 # This finds an error of ours at the end of a traceback from a Python worker.
 _OURS = re.compile(r"^ppmq\.[\w.]+: (.+)$", re.MULTILINE)
 _LACKING = re.compile(r"No module named '(pyarrow|msgspec)")
@@ -29,11 +27,15 @@ _LONGEST = 600
 
 _ADVICE = {
     "STREAMING_OUTPUT_MODE.UNSUPPORTED_OPERATION": (
-        "With `Emit: final`, which Parquet implies, set a Watermark and group by a window on its column"
+        "With `Emit: final`, which a table implies, set a Watermark and group by a window on its column"
     ),
-    "STATE_STORE_": "The SQL no longer fits its stored state: undo the change, or delete the checkpoint",
+    "STATE_STORE_": "The SQL no longer fits its stored state: undo the change, or use `ppmq pipeline reset`",
     "CAST_": "Use the try_ form, such as try_cast, and run it again",
 }
+
+
+class TableError(Error):
+    """A table cannot be read or written. That may pass without an edit of the config."""
 
 
 @contextmanager
@@ -49,11 +51,6 @@ def explain(error: BaseException) -> str:
     if isinstance(error, ConnectionRefusedError):
         return "Spark's Java process has ended; it may have been killed for want of memory"
     text = str(error)
-    if malformed := _MALFORMED.search(text):
-        return (
-            f"the message at offset {malformed[1]} does not fit: {malformed[2]}. "
-            "Correct the Schema, or set Rejects to a topic or to `drop`, and run it again"
-        )
     if ours := _OURS.findall(text):
         return str(ours[-1])
     if lacking := _LACKING.search(text):

@@ -3,10 +3,12 @@
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import pyspark
 from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
@@ -14,7 +16,11 @@ from ppmq.protocol.errors import Error
 from ppmq.spark.failures import SPARK_ERRORS, explain
 from ppmq.spark.packaging import is_local
 
+PIPELINES_DATABASE = "pipelines"  # `ppmq sql` has the pipelines' tables under this name.
+_PARTITIONS = "spark.sql.shuffle.partitions"
 _SETTINGS = {
+    "spark.sql.globalTempDatabase": PIPELINES_DATABASE,
+    "spark.sql.warehouse.dir": f"file:{tempfile.gettempdir()}",  # Spark would make one, for nothing.
     "spark.log.level": "ERROR",
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
@@ -28,7 +34,22 @@ _SETTINGS = {
     "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
     "spark.hadoop.fs.AbstractFileSystem.file.impl": "org.apache.hadoop.fs.local.RawLocalFs",
 }
-_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+# These let an idle JVM give back the memory that its last batch took.
+_JAVA_OPTIONS = (
+    "-Xms32m -XX:MinHeapFreeRatio=10 -XX:MaxHeapFreeRatio=25 -XX:G1PeriodicGCInterval=10000 "
+    "-XX:TrimNativeHeapInterval=10000"
+)
+_LOCAL_SETTINGS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
+    # With isolation, each query has Python workers and generated classes of its own.
+    "spark.sql.artifact.isolation.enabled": "false",
+    # Without these, a Python worker returns each page's buffers to the kernel, and faults them in again.
+    "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+    "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 
 @contextmanager
@@ -45,20 +66,52 @@ def running_spark(master: str | None, log: Path) -> Iterator[SparkSession]:
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     else:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-    settings = _SETTINGS | _LOOPBACK if is_local(master) else _SETTINGS
+    settings = _SETTINGS | _LOCAL_SETTINGS if is_local(master) else _SETTINGS
     builder = SparkSession.Builder().master(master).appName("ppmq").config(map=dict(settings))
-    try:
-        with _output_to(log):
-            spark = builder.getOrCreate()
-    except SPARK_ERRORS as error:
-        raise Error(f"Spark did not start: {explain(error)} (its log is {log})") from None
-    # If the JVM dies, this server would print a traceback above our own account of it.
-    spark.sparkContext._accumulatorServer.handle_error = lambda *_: None  # type: ignore[method-assign]
-    try:
+    with _lean_home() if is_local(master) and "SPARK_HOME" not in os.environ else nullcontext():
+        try:
+            with _output_to(log):
+                spark = builder.getOrCreate()
+        except SPARK_ERRORS as error:
+            raise Error(f"Spark did not start: {explain(error)} (its log is {log})") from None
+        # If the JVM dies, this server would print a traceback above our own account of it.
+        spark.sparkContext._accumulatorServer.handle_error = lambda *_: None  # type: ignore[method-assign]
+        try:
+            yield spark
+        finally:
+            with suppress(*SPARK_ERRORS, OSError):  # The JVM may be what failed.
+                spark.stop()
+
+
+@contextmanager
+def temporary_spark() -> Iterator[SparkSession]:
+    """Start Spark on this host for a command that leaves no file behind."""
+    with tempfile.TemporaryDirectory() as folder, running_spark(None, Path(folder, "spark.log")) as spark:
         yield spark
-    finally:
-        with suppress(*SPARK_ERRORS, OSError):  # The JVM may be what failed.
-            spark.stop()
+
+
+def new_spark_session(spark: SparkSession) -> SparkSession:
+    """Return one with settings and views of its own."""
+    new, context = spark.newSession(), spark.sparkContext
+    if not context.getConf().contains(_PARTITIONS):  # Each of the default 200 would have its state files.
+        new.conf.set(_PARTITIONS, context.defaultParallelism)
+    return new
+
+
+@contextmanager
+def _lean_home() -> Iterator[None]:
+    """Give Spark a home without its zipped copy of PySpark, so that workers import the installed one.
+
+    From the zip, every worker compiles PySpark anew, which takes most of a second and memory that stays.
+    """
+    with tempfile.TemporaryDirectory(prefix="ppmq-spark-") as home:
+        for name in ("bin", "jars", "conf"):
+            Path(home, name).symlink_to(Path(pyspark.__path__[0], name))
+        os.environ["SPARK_HOME"] = home
+        try:
+            yield
+        finally:
+            del os.environ["SPARK_HOME"]
 
 
 @contextmanager

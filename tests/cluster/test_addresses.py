@@ -36,13 +36,13 @@ def test_a_quiet_daemon_is_asked_for_a_sign_of_life_and_not_left(serve, monkeypa
 
 
 def test_spark_reads_on_through_a_list_that_was_sent_to_an_executor(serve, tmp_path):
-    link = pytest.importorskip("ppmq.spark.link", reason="needs ppmq[spark]", exc_type=ImportError)
+    spark = pytest.importorskip("ppmq.spark.daemon", reason="needs ppmq[spark]", exc_type=ImportError)
     authority, listen = Authority(tmp_path), f"127.0.0.1:{unused_port()}"
     tcp = {"Listen": listen, "Tls": authority.tls}
     daemon = serve(Tcp=tcp, Anonymous=EVERYONE)
     epoch = daemon.connect().publish("x")["epoch"]
     endpoint = find_endpoint(f"tcp://127.0.0.1:{unused_port()},tls://{listen}", ca=authority.ca)
-    sent = pickle.dumps(link.Link(endpoint))
+    sent = pickle.dumps(spark.DaemonClient(endpoint))
     os.unlink(authority.ca)
     with pickle.loads(sent) as received:
         assert received.read("t", epoch, 0, 10).last == 1

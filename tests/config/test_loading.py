@@ -134,7 +134,7 @@ TOPIC = "Subscribers: [{Name: iptables}]\nTopics:\n  - Name: t\n    "
     [
         (TOPIC + "AckRetry: 30", 4, "Topics[0].AckRetry: '30' is not a duration"),
         (TOPIC + "AckRetry: 1:30", 4, "not a duration"),
-        (TOPIC + "RetryDelays:\n      - 1s\n      - 2d", 6, "RetryDelays[1]"),
+        (TOPIC + "RetryDelays:\n      - 1s\n      - 2y", 6, "RetryDelays[1]"),
         (TOPIC + "Dedupe: maybe", 4, "neither true nor false"),
         (TOPIC + "Priorities: -1", 4, "the least is 1"),
         (TOPIC + "Priorities: [1]", 4, "expected a single value, not a list"),
@@ -192,7 +192,7 @@ def test_an_error_names_file_line_and_cause(text, line, cause):
 
 def test_a_pipeline_may_read_a_topic_that_auto_create_will_make():
     text = "AutoCreate: true\nPipelines: [{Name: p, From: a, To: {Topic: b}}]"
-    assert loaded(text).settings.pipelines[0].source == "a"
+    assert loaded(text).settings.pipelines[0].sources == ("a",)
 
 
 @pytest.mark.parametrize(("width", "cause"), [(1, "nested"), (9, "too many values")])

@@ -40,3 +40,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, topic: t, subscriber: s, reason: queue_full}
             exp_annotations: {summary: s loses messages of t (queue_full)}
+
+  - name: a failed or stalled pipeline alerts, and a busy one does not
+    interval: 1m
+    input_series:
+      - {series: 'ppmq_pipeline_state{pipeline="broken",state="failed"}', values: 1+0x40}
+      - {series: 'ppmq_pipeline_state{pipeline="busy",state="failed"}', values: 0+0x40}
+      - {series: 'ppmq_pipeline_lag_messages{pipeline="broken"}', values: 5+0x40}
+      - {series: 'ppmq_pipeline_lag_messages{pipeline="busy"}', values: 5+0x40}
+      - {series: 'ppmq_pipeline_last_batch_timestamp_seconds{pipeline="busy"}', values: 0+60x40}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: PpmqPipelineDown
+        exp_alerts:
+          - exp_labels: {severity: critical, pipeline: broken}
+            exp_annotations: {summary: "Pipeline broken has failed, or its process has died"}
+      - eval_time: 35m
+        alertname: PpmqPipelineStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, pipeline: broken}
+            exp_annotations: {summary: "Pipeline broken has messages waiting, and finishes no batch"}

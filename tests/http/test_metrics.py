@@ -14,6 +14,7 @@ from tests.rig import eventually, unused_port
 
 ALERTS = Path(__file__).parents[2] / "examples" / "alerts.yml"
 OPEN = {"Anonymous": {"Monitor": True}}
+PIPELINE = {"Name": "p", "From": "t", "To": {"Parquet": "table"}}
 
 
 def fetch(daemon, path, name=None):
@@ -87,8 +88,25 @@ def test_monitoring_needs_its_right(site):
         assert [fetch(daemon, path, name)[0] for name in (None, "probe", "watcher")] == [401, 403, 200]
 
 
+def test_a_failed_pipeline_shows_to_monitors_and_its_error_only_to_readers(site):
+    users = [user("watcher", Monitor=True), user("reader", Monitor=True, Subscribe=["t/#"])]
+    daemon = site(**OPEN, Users=users, Pipelines=[PIPELINE])
+    health = {"state": "failed", "topics": ["t"], "error": "a secret", "error_ns": 1, "read": 7}
+    daemon.ask(command="REPORT", topic="t", cursor="p", health=health)
+    found = samples(daemon)
+    assert [found["ppmq_pipeline_state", *sorted(("p", state))] for state in ("failed", "running")] == [1, 0]
+    assert found["ppmq_pipeline_read_total", "p"] == 7
+    pages = (("/metrics", "reader"), ("/stats", "watcher"), ("/stats", "reader"))
+    assert ["a secret" in fetch(daemon, *page)[1] for page in pages] == [False, False, True]
+    status = daemon.run("status").stdout.decode()
+    assert "! t: pipeline 'p' has failed: a secret" in status
+    assert re.search(r"\np +failed +0 +- +7 ", status)
+
+
 def test_promtool_accepts_the_metrics_and_the_alerts_that_use_them(site):
-    daemon = site(**OPEN, MaxDiskBytes="1GB", topic={"MaxQueued": 9}, subscriber={"Socket": "/nonexistent/s"})
+    limits = {"MaxDiskBytes": "1GB", "topic": {"MaxQueued": 9}, "Pipelines": [PIPELINE]}
+    daemon = site(**OPEN, **limits, subscriber={"Socket": "/nonexistent/s"})
+    daemon.ask(command="REPORT", topic="t", cursor="p", health={"state": "running", "last_batch_ns": 1})
     daemon.ask(command="DECLARE", topic="t", cursor="x")
     daemon.connect().publish("x")
     eventually(lambda: samples(daemon).get(("ppmq_subscriber_down", "s")))

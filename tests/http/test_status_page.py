@@ -37,6 +37,19 @@ def test_it_shows_queues_reasons_and_lag_as_text_and_loads_nothing_else(site, br
     assert len(browser.find_elements("css selector", "#queues tbody tr")) == 1
 
 
+def test_it_shows_a_pipelines_health(site, browser):  # noqa: F811
+    pipeline = {"Name": "p", "From": "t", "To": {"Parquet": "table"}}
+    daemon = site(Anonymous={"Monitor": True, "Subscribe": ["t/#"]}, Pipelines=[pipeline])
+    health = {"state": "failed", "topics": ["t"], "error": MARKUP, "error_ns": 1, "read": 7}
+    daemon.ask(command="REPORT", topic="t", cursor="p", health=health)
+    browser.get(f"http://{daemon.address}/")
+    row = eventually(lambda: text_of(browser, "#pipelines tbody"))
+    assert row.split()[:2] == ["p", "failed"]
+    assert " 7 0 0 0 " in row
+    assert row.endswith(f"ago: {MARKUP}")
+    assert not browser.find_elements("css selector", "img")
+
+
 def test_after_a_login_its_charts_follow_the_daemon_and_it_says_when_that_is_gone(site, browser):  # noqa: F811
     daemon = site()
     browser.get(f"http://ann:{PASSWORD}@{daemon.address}/")

@@ -8,7 +8,7 @@ def test_a_duration_may_have_days_and_weeks(text, hours):
     assert parse_duration_ns(text) == hours * 3600 * 10**9
 
 
-@pytest.mark.parametrize("text", ["1y", "1mm", "d", "9999999999w"])
+@pytest.mark.parametrize("text", ["1y", "1mm", "d", "9999w"])
 def test_months_years_and_ages_are_no_durations(text):
     with pytest.raises(ValueError, match=r"duration|100 years"):
         parse_duration_ns(text)

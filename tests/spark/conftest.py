@@ -3,9 +3,11 @@
 from contextlib import nullcontext
 
 import pytest
+from click.testing import CliRunner
 
 import ppmq
 import ppmq.spark
+from ppmq.cli import _ppmq
 from ppmq.config.loading import load
 from ppmq.spark.requirements import missing
 
@@ -33,9 +35,11 @@ def session(spark):
 
 @pytest.fixture
 def runner(spark, monkeypatch):
+    from ppmq.spark import launch
     from ppmq.spark.pipelines import runner
 
-    monkeypatch.setattr(runner, "running_spark", lambda *_: nullcontext(spark))
+    for module in (launch, runner):
+        monkeypatch.setattr(module, "running_spark", lambda *_: nullcontext(spark))
     return runner
 
 
@@ -53,18 +57,31 @@ def run_once(runner, capfd):
 
 
 @pytest.fixture
+def verb(runner):
+    """Runs a verb of the command line in the shared session, and returns what it printed."""
+
+    def invoke(daemon, *words, exit_code=0):
+        result = CliRunner().invoke(_ppmq, list(map(str, words)), env=daemon.env, catch_exceptions=False)
+        assert result.exit_code == exit_code, result.output
+        return result.output
+
+    return invoke
+
+
+@pytest.fixture
 def serve_pipeline(serve):
     """A daemon with pipeline `p` from `in`, by default to `out`. Subscriber `s` has `out` and `bad`."""
 
-    def start(source=None, out=None, bad=None, **pipeline):
+    def start(source=None, out=None, bad=None, others=(), **pipeline):
         return serve(
             Subscribers=[{"Name": "s", "BatchSize": 5000}],
             Topics=[
                 {"Name": "in", **(source or {})},
+                {"Name": "other", **(source or {})},
                 {"Name": "out", "Subscribers": ["s"], **(out or {})},
                 {"Name": "bad", "Subscribers": ["s"], **(bad or {})},
             ],
-            Pipelines=[{"Name": "p", "From": "in", "To": {"Topic": "out"}, **pipeline}],
+            Pipelines=[{"Name": "p", "From": "in", "To": {"Topic": "out"}, **pipeline}, *others],
         )
 
     return start

@@ -12,6 +12,7 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet
 import pyspark
+from deltalake import DeltaTable
 
 from tests.rig import eventually, payloads, unused_port
 
@@ -39,12 +40,32 @@ def cursor(daemon, name="p", topic="in"):
     return daemon.ask(command="STATS")["topics"][topic]["cursors"][name]
 
 
+def checkpoint(daemon):
+    return daemon.folder / "data/ppmq-pipelines/p"
+
+
+def forget_the_last_commit(daemon):
+    """What a driver leaves if it is killed after the sink has committed, and before Spark has."""
+    max((checkpoint(daemon) / "commits").glob("[0-9]*"), key=lambda path: int(path.name)).unlink()
+
+
+def edit(daemon, **keys):
+    daemon.settings["Pipelines"][0].update(keys)
+    daemon.write_config()
+
+
 def column(table, name):
     """Sorted, once pyarrow and DuckDB agree on it."""
     values = sorted(pyarrow.parquet.read_table(table)[name].to_pylist())
     found = duckdb.sql(f"SELECT {name} FROM '{table}/**/*.parquet' ORDER BY 1").fetchall()
     assert [value for (value,) in found] == values
     return values
+
+
+def delta_column(table, name):
+    """Sorted, as DuckDB reads the files that the table's log names."""
+    files = DeltaTable(table).to_pyarrow_dataset()
+    return [value for (value,) in duckdb.from_arrow(files).select(name).order(name).fetchall()]
 
 
 def children(pid):

@@ -16,7 +16,7 @@ COUNT = "SELECT ip, count(*) AS hits FROM messages GROUP BY ip"
 
 
 @pytest.fixture
-def verb(runner, tmp_path):
+def check_verb(runner, tmp_path):
     def invoke(*words, **pipeline):
         config = tmp_path / "ppmq.yaml"
         settings = {
@@ -31,9 +31,9 @@ def verb(runner, tmp_path):
     return invoke
 
 
-def test_check_shows_the_columns_without_a_daemon(verb):
-    assert verb("check", Sql=COUNT) == "p: in -> out (ip STRING, hits BIGINT)\n"
-    assert json.loads(verb("check", "--json", Sql=COUNT)) == {"p": {"ip": "STRING", "hits": "BIGINT"}}
+def test_check_shows_the_columns_without_a_daemon(check_verb):
+    assert check_verb("check", Sql=COUNT) == "p: in -> out (ip STRING, hits BIGINT)\n"
+    assert json.loads(check_verb("check", "--json", Sql=COUNT)) == {"p": {"ip": "STRING", "hits": "BIGINT"}}
 
 
 @pytest.mark.parametrize(
@@ -59,23 +59,34 @@ def test_check_shows_the_columns_without_a_daemon(verb):
         ({"To": {"Parquet": "table", "PartitionBy": ["day"]}}, "no column 'day'"),
         ({"To": {"Parquet": "table"}, "Checkpoint": "table/c"}, "inside the Parquet folder"),
         ({"To": {"Parquet": "s3://bucket/table"}}, "not a URL"),
+        ({"To": {"Delta": "gs://bucket/table"}}, "or s3://"),
+        ({"To": {"Delta": "table", "PartitionBy": ["ip"], "Keep": "9d"}}, "needs a DATE column"),
+        ({"To": {"Parquet": "table", "PartitionBy": ["ip"], "Keep": "9d"}}, "needs Delta"),
+        ({"To": {"Delta": "table"}, "Schema": "v ARRAY<VARIANT>"}, "which Delta cannot hold"),
+        ({"From": ["in", "in"]}, "different topics"),
+        ({"From": ["in", "inn"]}, "reads topic 'inn'; did you mean 'in'"),
+        ({"Formats": {"n": "epoch_ms"}}, "no TIMESTAMP or DATE named 'n'"),
+        ({"Formats": {"n": "yyyy-MM-dd"}}, "nor a strptime pattern"),
+        ({"Formats": ["epoch_ms"]}, "expected names and values"),
+        ({"Tables": {"t": {"Csv": "a", "Json": "b"}}}, "takes one of"),
+        ({"Tables": {"messages": {"Csv": "a"}}}, "not `messages`"),
     ],
 )
-def test_a_fault_is_named_in_one_line(verb, fault, complaint):
+def test_a_fault_is_named_in_one_line(check_verb, fault, complaint):
     with pytest.raises(ConfigError, match=complaint) as raised:
-        verb("check", **fault)
+        check_verb("check", **fault)
     assert "\n" not in str(raised.value)
 
 
-def test_a_slip_in_a_pipelines_name_gets_a_hint(verb):
+def test_a_slip_in_a_pipelines_name_gets_a_hint(check_verb):
     with pytest.raises(ConfigError, match="no pipeline 'archiv'; did you mean 'archive'"):
-        verb("run", "archiv", Name="archive")
+        check_verb("run", "archiv", Name="archive")
 
 
-def test_without_java_it_names_the_remedy(verb, monkeypatch, tmp_path):
+def test_without_java_it_names_the_remedy(check_verb, monkeypatch, tmp_path):
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
     with pytest.raises(ppmq.Error, match=r"Spark needs Java 17.*unset JAVA_HOME"):
-        verb("check")
+        check_verb("check")
 
 
 @pytest.mark.parametrize(
@@ -86,11 +97,29 @@ def test_without_java_it_names_the_remedy(verb, monkeypatch, tmp_path):
         ({"startingOffsets": "first"}, "earliest, latest or a whole number"),
         ({"maxOffsetsPerTrigger": "0"}, "a whole number from 1"),
         ({"failOnDataLoss": "no"}, "true or false"),
+        ({"startingTimestamp": "yesterday"}, "Unix milliseconds"),
+        ({"subscribePattern": "a.*"}, "would choose other rows; use topic"),
+        ({"startingOffsetsByTimestamp": "{}"}, "use startingTimestamp"),
     ],
 )
 def test_a_wrong_option_of_the_format_is_named(option, complaint):
     with pytest.raises(ppmq.Error, match=complaint):
-        Options({"topic": "t", **option}).read_spec(link=None)
+        Options({"topic": "t", **option}).read_spec(daemon=None)
+
+
+def test_an_option_of_kafkas_that_chooses_no_rows_gets_a_warning(capsys):
+    Options({"topic": "t", "kafka.sasl.jaas.config": "secret", "minOffsetsPerTrigger": "5"})
+    assert capsys.readouterr().err.splitlines() == [
+        f"ppmq: option {name!r} is Kafka's, and is ignored"
+        for name in ("kafka.sasl.jaas.config", "minoffsetspertrigger")
+    ]
+
+
+def test_an_old_pyspark_is_named(check_verb, monkeypatch):
+    monkeypatch.setattr("pyspark.version.__version__", "4.1.3")
+    for use in (lambda: check_verb("check"), lambda: ppmq.spark.register(None)):
+        with pytest.raises(ppmq.Error, match=r"needs PySpark 4\.2 or later, and this is 4\.1\.3"):
+            use()
 
 
 @pytest.mark.parametrize(

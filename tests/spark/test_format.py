@@ -1,5 +1,6 @@
 """The format `ppmq`, as a PySpark program uses it."""
 
+import json
 import runpy
 import time
 from pathlib import Path
@@ -8,8 +9,10 @@ import pytest
 from pyspark.errors import PySparkException
 from pyspark.sql import functions as F
 
+from ppmq.protocol.times import format_instant
+from ppmq.spark.checkpoint import Checkpoint
 from ppmq.spark.connector.writer import ProducerSequence, batch_sequence
-from tests.rig import payloads
+from tests.rig import eventually, payloads
 from tests.spark.rig import cursor, drain, put, rows
 
 pytestmark = pytest.mark.timeout(300)
@@ -50,6 +53,43 @@ def test_a_batch_is_read_in_splits_and_copied_with_all_its_fields(daemon, sessio
     binary, text = drain(daemon)
     assert (binary["Payload"], binary["Encoding"]) == ("/wA=", "base64")
     assert {**text, "Key": text["GivenKey"]}.items() >= full.items()
+
+
+def test_timestamps_choose_the_rows_by_when_they_were_published(daemon, session):
+    def now_ms():
+        past_ms = time.time_ns() // 10**6
+        return eventually(lambda: (ms := time.time_ns() // 10**6) > past_ms and ms)
+
+    times = []
+    for payload in "abc":
+        times.append(now_ms())
+        put(daemon, payload, payload)
+    options = {"startingTimestamp": times[1], "endingTimestamp": format_instant(times[2] * 10**6)}
+    assert [row.offset for row in on(session.read, daemon, "in", **options).load().collect()] == [3, 4]
+
+
+def test_with_asynchronous_progress_tracking_the_cursor_never_passes_the_checkpoint(
+    daemon, session, tmp_path
+):
+    located = on(session.readStream, daemon, "in", cursor="located", checkpointLocation=str(tmp_path)).load()
+    writer = located.union(on(session.readStream, daemon, "in", cursor="unlocated").load()).writeStream
+    writer = writer.format("noop").trigger(processingTime="50 milliseconds")
+    put(daemon, "a")
+    query = writer.start(
+        checkpointLocation=str(tmp_path),
+        asyncProgressTrackingEnabled="true",
+        asyncProgressTrackingCheckpointIntervalMs=3_600_000,
+    )
+    try:
+        for payload in "bcd":
+            query.processAllAvailable()
+            put(daemon, payload)
+        query.processAllAvailable()
+    finally:
+        query.stop()
+    checkpoint = Checkpoint(tmp_path)
+    stored = json.loads(checkpoint.source_ends(checkpoint.last_batch("commits"))[0])["offset"]
+    assert cursor(daemon, "unlocated")["offset"] <= cursor(daemon, "located")["offset"] == stored < 4
 
 
 def test_a_write_with_a_failing_task_publishes_nothing(daemon, session):

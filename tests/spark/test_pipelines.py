@@ -14,7 +14,17 @@ import yaml
 import ppmq
 from ppmq.spark.pipelines.pipeline import Pipeline
 from tests.rig import eventually, payloads
-from tests.spark.rig import SPARK_PATIENCE_S, column, cursor, drain, put, rows
+from tests.spark.rig import (
+    SPARK_PATIENCE_S,
+    checkpoint,
+    column,
+    cursor,
+    drain,
+    edit,
+    forget_the_last_commit,
+    put,
+    rows,
+)
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -29,15 +39,6 @@ PER_MINUTE = {
 
 def at(*times):
     return [{"at": f"2030-01-01T00:{time}Z"} for time in times]
-
-
-def checkpoint(daemon):
-    return daemon.folder / "data/ppmq-pipelines/p"
-
-
-def forget_the_last_commit(daemon):
-    """What a driver leaves if it is killed after the sink has committed, and before Spark has."""
-    max((checkpoint(daemon) / "commits").glob("[0-9]*"), key=lambda path: int(path.name)).unlink()
 
 
 def test_columns_fill_the_fields_of_messages_and_malformed_rows_are_rejected_with_their_reason(
@@ -75,8 +76,7 @@ def test_a_malformed_row_stops_a_pipeline_without_rejects_until_it_is_dropped(se
         run_once(daemon)
     assert (drain(daemon), cursor(daemon)["lag"]) == ([], 3)
 
-    daemon.settings["Pipelines"][0]["Rejects"] = "drop"
-    daemon.write_config()
+    edit(daemon, Rejects="drop")
     assert run_once(daemon) == ["p: 3 read, 2 written, 1 dropped"]
     assert rows(daemon) == [{"n": 1}, {"n": 3}]
 
@@ -90,6 +90,44 @@ def test_a_final_window_comes_once_when_it_closes_and_late_rows_are_counted(serv
     put(daemon, *at("00:30", "01:40", "02:30"))
     assert run_once(daemon) == ["p: 3 read, 1 written, 1 behind the watermark"]
     assert rows(daemon) == [{"minute": 1, "n": 2}]
+
+
+def test_a_quiet_window_closes_and_a_row_without_a_time_is_counted(serve_pipeline, run_once):
+    watermark = {"Column": "at", "Delay": "1ms", "Idle": "1ms"}
+    sql = "SELECT topic, count(*) AS n FROM messages WHERE n > 0 GROUP BY topic, window(at, '2 milliseconds')"
+    daemon = serve_pipeline(
+        From=["in", "other"], Schema="at TIMESTAMP, n INT", Watermark=watermark, Emit="final", Sql=sql
+    )
+    put(daemon, {"at": "2030-01-01", "n": 1}, {"n": 1})
+    put(daemon, {"at": "2030-01-01", "n": 1}, topic="other")
+    assert run_once(daemon) == ["p: 3 read, 2 written, 1 dropped"]
+    assert sorted(row["topic"] for row in rows(daemon)) == ["in", "other"]
+    assert cursor(daemon, topic="other")["lag"] == 0
+
+
+def test_a_batch_fits_a_limit_that_a_pattern_sets(serve, run_once):
+    daemon, taken = (
+        serve(
+            AutoCreate=True,
+            Patterns=[{"Name": "out/#", "MaxQueued": 2}],
+            Topics=[{"Name": "in"}],
+            Pipelines=[
+                {"Name": "p", "From": "in", "Sql": "SELECT offset FROM messages", "To": {"Topic": "out/a"}}
+            ],
+        ),
+        [],
+    )
+    put(daemon, "a", "b", "c")
+    drain(daemon, "out/a")
+
+    def has_all():
+        taken.extend(row["offset"] for row in rows(daemon, "out/a"))
+        return len(taken) >= 3
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(eventually, has_all, 90)
+        run_once(daemon)
+    assert taken == [1, 2, 3]
 
 
 def test_a_replayed_batch_is_neither_published_nor_counted_twice(serve_pipeline, run_once):

@@ -26,7 +26,7 @@ from ppmq.protocol.frames import Ack
 _REPEATABLE = frozenset(
     {"ACQUIRE", "ADVANCE", "BIND", "COMMIT", "DEAD", "DECLARE", "EXTEND", "FINISH", "HISTORY"}
     | {"PAUSE", "PEEK", "PRESENCE", "PRODUCER", "READ", "RELEASE", "RESUME", "ROLLBACK"}
-    | {"STATS", "TRANSACTIONS", "UNBIND", "WHY", ""}
+    | {"LIMITS", "REPORT", "REWIND", "STATS", "TRANSACTIONS", "UNBIND", "WHY", ""}
 )
 _DURATION_OPTIONS = frozenset(
     {"ackretry", "deadttl", "delay", "idempotencyttl", "metattl", "retrydelays", "ttl"}
@@ -52,8 +52,8 @@ def request(channel: Channel, command: str | None, /, **fields: Any) -> Steps[Re
     return reply
 
 
-def read_raw(channel: Channel, topic: str, since: Position, limit: int) -> Steps[bytes]:
-    frame = {"command": "READ", "topic": topic, "since": since._asdict(), "limit": limit}
+def read_raw(channel: Channel, topic: str, since: Position, limit: int, runs: bool) -> Steps[bytes]:
+    frame = {"command": "READ", "topic": topic, "since": since._asdict(), "limit": limit, "runs": runs}
     call = channel.submit(frame, repeatable=True)
     call.raw = True
     line: bytes = (yield from channel.result(call))["raw"]

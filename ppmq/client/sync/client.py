@@ -317,9 +317,9 @@ class Client:
             log.warning("no longer answering checks: %s", error)
 
 
-def read_raw(client: Client, topic: str, since: Position, limit: int) -> bytes:
+def read_raw(client: Client, topic: str, since: Position, limit: int, *, runs: bool = False) -> bytes:
     """Return the reply to a READ undecoded, for a bulk reader with a decoder of its own. It is not public."""
-    return client._driver.run(commands.read_raw(client._channel, topic, since, limit))
+    return client._driver.run(commands.read_raw(client._channel, topic, since, limit, runs))
 
 
 class Transaction:

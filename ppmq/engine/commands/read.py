@@ -3,6 +3,7 @@
 from ppmq.engine.commands.request import Reply, Request, Step
 from ppmq.engine.log.cursors import Cursor
 from ppmq.engine.topics.reader import READ_BYTES, read_range
+from ppmq.engine.topics.runs import read_runs
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Position
@@ -83,11 +84,19 @@ def _paged(request: Request, topic: Topic, first: int, bound: str, by_offsets: b
     route, limit = request.filter("route") or "#", request.number("limit")
     # The messages are read before the step, because the frame's own acks may free them.
     wanted, page_bytes = offsets[:limit] if by_offsets else offsets, request.page_bytes(READ_BYTES)
-    messages, covered = read_range(topic, request.access, wanted, route, page_bytes, limit)
-    request.check_reply_room(len(messages))
+    is_whole = by_offsets and not reverse and route == "#" and request.access.reads_all(topic.name)
+    field, covered = "runs", 0
+    if request.frame.runs and is_whole and page_bytes == READ_BYTES:  # A run cannot be cut to a short page.
+        found, covered = read_runs(topic, wanted)
+    if not covered:
+        field, (found, covered) = (
+            "messages",
+            read_range(topic, request.access, wanted, route, page_bytes, limit),
+        )
+    request.check_reply_room(len(found))
     reply: Reply = {"epoch": state.epoch, "offset": state.last_offset, "first": first}
     reply |= {"last": offsets.start + (covered - 1) * offsets.step, "more": covered < len(offsets)}
-    return lambda: reply | {"messages": messages}
+    return lambda: reply | {"messages": []} | {field: found}
 
 
 def _of_unmade_topic(request: Request) -> Step:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Raw, json
 
+from ppmq.engine.commands import pipelines
 from ppmq.engine.commands.request import LongReply, Reply, Request, Step
 from ppmq.engine.core.context import SLICE
 from ppmq.engine.queue.queue import Queue
@@ -75,12 +76,18 @@ class _Collector:
     def __init__(self, request: Request) -> None:
         self._dial_errors = diagnosis.dial_errors_in(request.state.host.stats())
         self._request, self._with_reasons = request, request.frame.dead
+        self._reader = None if request.frame.redact else request.access
         self.effort = self._size_bytes = 0
 
     def of_topic(self, topic: Topic) -> LongReply:
         topic.log.reclaim()
         log, cursors, ages = topic.log.state, topic.cursors, dict[int, float]()
         subscribers: Reply = {}
+        health = {
+            name: pipelines.health_of(self._request.state, topic, name, self._reader)
+            for name in sorted(cursors.configured)
+        }
+        self.effort += len(health)
         reply: Reply = {
             "epoch": log.epoch,
             "offset": log.last_offset,
@@ -89,7 +96,10 @@ class _Collector:
             "history": log.last_offset + 1 - topic.history.first(),
             "retained": topic.retained.state.count,
             "orphaned": topic.orphaned,
-            "trouble": list(diagnosis.topic_troubles(topic)),
+            "trouble": [
+                *diagnosis.topic_troubles(topic),
+                *filter(None, map(pipelines.trouble, health, health.values())),
+            ],
             "cursors": {
                 name: {
                     "offset": cursor.offset,
@@ -97,6 +107,7 @@ class _Collector:
                     "lost": cursor.lost,
                     "pipeline": name in cursors.configured,
                     "orphaned": cursor.owner is None and name not in cursors.configured,
+                    **({"health": health[name]} if name in health else {}),
                 }
                 for name, cursor in cursors.by_name.items()
             },

@@ -38,6 +38,7 @@ SCANNED += (TTL_TIMERS, SESSIONS, SUBSCRIPTIONS, ENDED)
 
 # These are the kinds of value in the TTL store.
 RECEIPT, IDEMPOTENCY, DECISION, CLAIM = b"r", b"i", b"d", b"c"
+HEALTH = b"h"  # The scope is a topic, and the name a pipeline that reads it.
 
 # These follow a topic's id.
 RECORDS = b"a"  # first offset: Record

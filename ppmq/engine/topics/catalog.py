@@ -155,9 +155,10 @@ class Catalog:
         for loaded in self.topics.loaded.values():
             loaded.cursors.configured.clear()
         for pipeline in settings.pipelines:
-            cursors = self.declare_topic(pipeline.source, None).cursors
-            cursors.declare(pipeline.name, None)
-            cursors.configured.add(pipeline.name)
+            for source in pipeline.sources:
+                cursors = self.declare_topic(source, None).cursors
+                cursors.declare(pipeline.name, None)
+                cursors.configured.add(pipeline.name)
         for queue, entry in self.entries.items():
             if not entry.deleted:
                 self._refresh(queue)

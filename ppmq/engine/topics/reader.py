@@ -8,7 +8,7 @@ from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.addresses import matches
 
 READ_BYTES = 1 << 20
-_READ_RECORDS = 1000
+READ_RECORDS = 1000
 _ADDED_BYTES = 120  # A message gains about this much as it is read: its Key, Expires, Offset and Time.
 
 
@@ -28,7 +28,7 @@ def read_range(
     pieces: list[bytes] = []
     covered, size_bytes, left = 0, 0, len(offsets) if limit is None else limit
     filtered = route != "#" or not access.reads_all(topic.name)
-    while left and covered < len(offsets) and size_bytes < limit_bytes and len(pieces) < _READ_RECORDS:
+    while left and covered < len(offsets) and size_bytes < limit_bytes and len(pieces) < READ_RECORDS:
         record = topic.log.record(start := offsets[covered])
         inside = record.first + record.count - start if offsets.step > 0 else start - record.first + 1
         passed = offsets[covered : covered + inside]

@@ -171,10 +171,16 @@ function drawTables(all) {
   drawTable("dead", ["Topic", "Subscriber", "Reason", "#Count"],
     shown.flatMap((q) => Object.entries(q.dead_reasons).map(([reason, count]) => [q.topic, q.subscriber, reason, count])),
     (row) => [...row.slice(0, 3).map(named), row[3]]);
-  drawTable("cursors", ["Name", "Kind", "Topic", "#Lag", ""],
-    Object.entries(stats.topics)
-      .flatMap(([topic, { cursors }]) => Object.entries(cursors).map(([name, cursor]) => ({ ...cursor, name, topic })))
-      .filter((c) => fits(c.name, c.topic)),
+  const cursors = Object.entries(stats.topics)
+    .flatMap(([topic, { cursors }]) => Object.entries(cursors).map(([name, cursor]) => ({ ...cursor, name, topic })))
+    .filter((c) => fits(c.name, c.topic));
+  const ago = (time) => (time ? `${span(Math.max(0, Date.now() - Date.parse(time)) / 1000)} ago` : "–");
+  drawTable("pipelines", ["Name", "State", "#Lag", "#Last batch", "#Read", "#Written", "#Malformed", "#Late", "Last error"],
+    [...new Map(cursors.filter((c) => c.health).map((c) => [c.name, c.health]))],
+    ([name, h]) => [named(name), ["failed", "down"].includes(h.state) ? badges([h.state]) : h.state,
+      total(cursors.filter((c) => c.health && c.name === name), "lag"), ago(h.last_batch), h.read, h.written, h.malformed, h.late,
+      named(ago(h.error_time) + (h.error ? `: ${h.error}` : ""))]);
+  drawTable("cursors", ["Name", "Kind", "Topic", "#Lag", ""], cursors,
     (c) => [named(c.name), c.pipeline ? "pipeline" : "cursor", named(c.topic), c.lag, badges(["orphaned", "lost"].filter((word) => c[word]))]);
   const clients = Object.entries(stats.mqtt?.clients ?? {}).map(([id, client]) => ({ ...client, id }));
   drawTable("mqtt", ["Client", "User", "State", "#Waiting", "#In flight", "#Dropped"], clients.filter((c) => fits(c.id, c.user)),

@@ -1,7 +1,9 @@
-"""Our formats: `ppmq` for programs, and ones with their settings built in for pipelines."""
+"""Our formats: `ppmq` for programs, and ones with their settings built in for our own commands."""
 
-from pyspark.sql import DataFrame
-from pyspark.sql.datasource import DataSource
+import uuid
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.datasource import DataSource, DataSourceReader, DataSourceStreamReader
 from pyspark.sql.types import StructType
 
 from ppmq.protocol.errors import Error
@@ -9,7 +11,7 @@ from ppmq.spark.columns import SOURCE_SCHEMA, check_sink_schema
 from ppmq.spark.connector.options import Options
 from ppmq.spark.connector.reader import BatchReader, ReadSpec, StreamReader
 from ppmq.spark.connector.writer import QUERY_ID, BatchWriter, StreamWriter, batch_sequence
-from ppmq.spark.link import Link
+from ppmq.spark.packaging import install
 
 
 class TopicFormat(DataSource):
@@ -19,7 +21,7 @@ class TopicFormat(DataSource):
         super().__init__(options)
         self._options = Options(options)
         self._options.topic()
-        self._link = self._find_link()
+        self._daemon = self._options.daemon()
 
     @classmethod
     def name(cls) -> str:
@@ -33,8 +35,8 @@ class TopicFormat(DataSource):
 
     def streamReader(self, schema: StructType) -> StreamReader:
         spec = self._spec(schema)
-        if spec.end is not None:
-            raise Error("a stream has no end, so endingOffsets is only for spark.read")
+        if spec.end is not None or spec.end_ns is not None:
+            raise Error("a stream has no end, so endingOffsets and endingTimestamp are only for spark.read")
         return StreamReader(spec)
 
     def writer(self, schema: StructType, overwrite: bool) -> BatchWriter:
@@ -43,21 +45,18 @@ class TopicFormat(DataSource):
         check_sink_schema(schema)
         options = self._options
         return BatchWriter(
-            self._link, options.topic(), options.text("checkpointLocation"), options.producer_sequence()
+            self._daemon, options.topic(), options.text("checkpointLocation"), options.producer_sequence()
         )
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:
         """In the output mode `complete`, which Spark calls overwriting, each batch publishes every row."""
         check_sink_schema(schema)
-        return StreamWriter(self._link, self._options.topic(), self._options.text("checkpointLocation"))
-
-    def _find_link(self) -> Link:
-        return self._options.link()
+        return StreamWriter(self._daemon, self._options.topic(), self._options.text("checkpointLocation"))
 
     def _spec(self, schema: StructType) -> ReadSpec:
         if schema != SOURCE_SCHEMA:
             raise Error("a topic's columns are fixed; leave .schema() out, and parse `value` with from_json")
-        return self._options.read_spec(self._link)
+        return self._options.read_spec(self._daemon)
 
 
 def publish_batch(
@@ -72,27 +71,29 @@ def publish_batch(
     writer.options(topic=topic, checkpointLocation=checkpoint_location).mode("append").save()
 
 
-def fixed_sink(link: Link) -> type[DataSource]:
-    class Sink(TopicFormat):
-        def _find_link(self) -> Link:
-            return link
+def load_fixed(
+    spark: SparkSession, columns: StructType, reader: DataSourceReader | DataSourceStreamReader
+) -> DataFrame:
+    """Return the rows of a reader that has its settings built in."""
+    # Spark looks a format up again for each batch, so no other may take its name.
+    format_name = f"ppmq_{uuid.uuid4().hex}"
 
-    return Sink
-
-
-def fixed_source(name: str, spec: ReadSpec, columns: StructType) -> type[DataSource]:
-    class Source(DataSource):
+    class Fixed(DataSource):
         @classmethod
         def name(cls) -> str:
-            return name
+            return format_name
 
         def schema(self) -> StructType:
             return columns
 
-        def reader(self, schema: StructType) -> BatchReader:
-            return BatchReader(spec)
+        def reader(self, schema: StructType) -> DataSourceReader:
+            assert isinstance(reader, DataSourceReader)
+            return reader
 
-        def streamReader(self, schema: StructType) -> StreamReader:
-            return StreamReader(spec)
+        def streamReader(self, schema: StructType) -> DataSourceStreamReader:
+            assert isinstance(reader, DataSourceStreamReader)
+            return reader
 
-    return Source
+    install(spark, Fixed)
+    source = spark.read if isinstance(reader, DataSourceReader) else spark.readStream
+    return source.format(format_name).load()

@@ -1,20 +1,35 @@
 """The options of the format `ppmq`. Spark hands them over as text, under names in lower case."""
 
+import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Literal
 
 from ppmq.client.endpoint import find_endpoint, read_password
 from ppmq.protocol.errors import Error, quoted
-from ppmq.protocol.times import parse_duration_ns
+from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 from ppmq.spark.connector.reader import ReadSpec
 from ppmq.spark.connector.writer import ProducerSequence
-from ppmq.spark.link import PATIENCE_S, Link
+from ppmq.spark.daemon import PATIENCE_S, DaemonClient
 
 _KNOWN = (
     *("socket", "user", "password", "passwordFile", "ca", "cert", "timeout", "topic", "checkpointLocation"),
     *("cursor", "startingOffsets", "endingOffsets", "maxOffsetsPerTrigger", "minPartitions"),
     *("failOnDataLoss", "producer", "sequence", "digest"),
+    *("startingTimestamp", "endingTimestamp", "startingOffsetsByTimestampStrategy"),
+)
+# These options of Kafka's choose rows, so ignoring one would give a wrong answer. Ours stand beside them.
+_REFUSED = {
+    "subscribe": "topic",
+    "subscribePattern": "topic",
+    "assign": "topic",
+    "startingOffsetsByTimestamp": "startingTimestamp",
+    "endingOffsetsByTimestamp": "endingTimestamp",
+}
+# Kafka's other options start with one of these.
+_IGNORED = (
+    *("kafka.", "kafkaconsumer.", "fetchoffset.", "groupidprefix", "includeheaders"),
+    *("minoffsetspertrigger", "maxtriggerdelay", "maxrecordsperpartition"),
 )
 
 
@@ -23,8 +38,13 @@ class Options:
         self._given = {name.lower(): value for name, value in given.items()}
         # Spark and the platforms around it add options of their own, so only a likely slip is refused.
         known = {name.lower(): name for name in _KNOWN}
-        for name in self._given.keys() - known:
-            if close := get_close_matches(name, known, 1, 0.8):
+        for theirs, ours in _REFUSED.items():
+            if theirs.lower() in self._given:
+                raise Error(f"option {theirs} is Kafka's, and would choose other rows; use {ours}")
+        for name in sorted(self._given.keys() - known):
+            if name.startswith(_IGNORED):
+                print(f"ppmq: option {quoted(name)} is Kafka's, and is ignored", file=sys.stderr, flush=True)
+            elif close := get_close_matches(name, known, 1, 0.8):
                 raise Error(f"unknown option {quoted(name)}; did you mean {known[close[0]]!r}?")
 
     def text(self, name: str) -> str | None:
@@ -42,7 +62,7 @@ class Options:
             raise Error('name the topic, with .option("topic", NAME)')
         return topic
 
-    def link(self) -> Link:
+    def daemon(self) -> DaemonClient:
         password_file = self.text("passwordFile")
         endpoint = find_endpoint(
             self.text("socket"),
@@ -58,22 +78,23 @@ class Options:
             raise Error(f"option timeout: {error}") from None
         if not patience_s:
             raise Error("option timeout must be more than 0")
-        return Link(endpoint, patience_s)
+        return DaemonClient(endpoint, patience_s)
 
-    def read_spec(self, link: Link) -> ReadSpec:
-        fail_on_loss = self._word("failOnDataLoss") or "true"
-        if fail_on_loss not in ("true", "false"):
-            raise Error(f"option failOnDataLoss is {quoted(fail_on_loss)}; it takes true or false")
+    def read_spec(self, daemon: DaemonClient) -> ReadSpec:
         ends_at_top = self._word("endingOffsets") == "latest"
         return ReadSpec(
-            link,
+            daemon,
             self.topic(),
             cursor=self.text("cursor"),
             start=self._start(),
             end=None if ends_at_top else self.count("endingOffsets", "latest or "),
+            start_ns=self._time_ns("startingTimestamp"),
+            end_ns=self._time_ns("endingTimestamp"),
+            needs_message_at_start=self._either("startingOffsetsByTimestampStrategy", "latest", "error")
+            == "error",
             batch_messages=self.count("maxOffsetsPerTrigger"),
             min_partitions=self.count("minPartitions"),
-            fail_on_loss=fail_on_loss == "true",
+            fail_on_loss=self._either("failOnDataLoss", "true", "false") == "true",
             checkpoint_location=self.text("checkpointLocation"),
         )
 
@@ -87,6 +108,22 @@ class Options:
 
     def _word(self, name: str) -> str:
         return (self.text(name) or "").strip().lower()
+
+    def _either(self, name: str, default: str, other: str) -> str:
+        if (word := self._word(name) or default) not in (default, other):
+            raise Error(f"option {name} is {quoted(word)}; it takes {default} or {other}")
+        return word
+
+    def _time_ns(self, name: str) -> int | None:
+        if (text := self.text(name)) is None:
+            return None
+        try:
+            return int(text) * 1_000_000 if text.strip().isdecimal() else parse_instant_ns(text.strip())
+        except ValueError:
+            raise Error(
+                f"option {name} is {quoted(text)}; it takes Unix milliseconds, "
+                "or a time like 2030-01-02T03:04:05Z"
+            ) from None
 
     def _start(self) -> int | Literal["earliest", "latest"] | None:
         match self._word("startingOffsets"):

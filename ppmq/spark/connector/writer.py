@@ -1,7 +1,7 @@
 """Publishes rows exactly once: tasks prepare them unseen, and the driver commits what finished tasks did."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from ppmq.protocol.errors import Code, Error, Refused
 from ppmq.protocol.frames import Message
 from ppmq.spark.checkpoint import local_checkpoint, sync_location
 from ppmq.spark.columns import to_messages
-from ppmq.spark.link import Link
+from ppmq.spark.daemon import DaemonClient
 
 QUERY_ID = "sql.streaming.queryId"  # This is a local property of a stream's thread and tasks.
 _PART_CHARACTERS = 512 << 10
@@ -45,43 +45,43 @@ def batch_sequence(query: str, batch: int, checkpoint_location: str | None) -> P
     checkpoint = local_checkpoint(checkpoint_location)
     # A bare path that is not on this host is on Hadoop's default file system.
     digest = checkpoint.digest(batch) if checkpoint and checkpoint.folder.is_dir() else None
-    return ProducerSequence(_producer(query), batch + 1, digest)
+    return ProducerSequence(query_producer(query), batch + 1, digest)
 
 
-class _TopicWriter:
-    def __init__(self, link: Link, topic: str, checkpoint_location: str | None) -> None:
-        self._link = link
+class TopicWriter:
+    def __init__(self, daemon: DaemonClient, topic: str, checkpoint_location: str | None = None) -> None:
+        self._daemon = daemon
         self._topic = topic
         self._location = checkpoint_location
-        self._attempt = f"spark-{uuid.uuid4().hex}"
+        self.attempt = f"spark-{uuid.uuid4().hex}"
 
-    def _prepare(
-        self, batches: Iterator[pa.RecordBatch], transaction: str, producer: str | None
-    ) -> list[str]:
+    def prepare(self, messages: Iterable[Message], transaction: str, producer: str | None) -> Prepared:
         task = uuid.uuid4().hex[:16]  # A retried or speculative task must not replace another's parts.
         parts: list[str] = []
-        with self._link:
-            for messages in _in_parts(batches):
+        with self._daemon:
+            for part in _in_parts(messages):
                 parts.append(f"{task}-{len(parts)}")
-                self._link.ask(
+                self._daemon.ask(
                     "PREPARE",
                     transaction=transaction,
                     part=parts[-1],
                     topic=self._topic,
-                    messages=messages,
+                    messages=part,
                     producer=producer,
                     timeout=_TIMEOUT,
                 )
-        return parts
+        return Prepared(transaction, parts)
 
-    def _commit(self, transaction: str, results: list[Prepared], sequence: ProducerSequence | None) -> None:
+    def commit_parts(
+        self, transaction: str, results: list[Prepared], sequence: ProducerSequence | None
+    ) -> None:
         parts = [part for result in results for part in result.parts]
         if not parts and not sequence:
             return
         try:
-            with self._link:
+            with self._daemon:
                 numbers = vars(sequence) if sequence else {}
-                self._link.ask("COMMIT", transaction=transaction, parts=parts, **numbers)
+                self._daemon.ask("COMMIT", transaction=transaction, parts=parts, **numbers)
         except Refused as refusal:
             if refusal.code != Code.CONFLICT or not sequence:
                 raise
@@ -90,33 +90,37 @@ class _TopicWriter:
             )
             raise Refused(Code.CONFLICT, f"{cause}: {refusal.message}") from None
 
-    def _roll_back(self, transaction: str) -> None:
+    def roll_back(self, transaction: str) -> None:
         # The job's own error says more than ours would. A producer's next COMMIT clears what is left.
-        with suppress(Error), self._link.impatient() as link:
-            link.ask("ROLLBACK", transaction=transaction)
+        with suppress(Error), self._daemon.impatient() as daemon:
+            daemon.ask("ROLLBACK", transaction=transaction)
 
 
-class BatchWriter(_TopicWriter, DataSourceArrowWriter):
+class BatchWriter(TopicWriter, DataSourceArrowWriter):
     def __init__(
-        self, link: Link, topic: str, checkpoint_location: str | None, sequence: ProducerSequence | None
+        self,
+        daemon: DaemonClient,
+        topic: str,
+        checkpoint_location: str | None,
+        sequence: ProducerSequence | None,
     ) -> None:
-        super().__init__(link, topic, checkpoint_location)
+        super().__init__(daemon, topic, checkpoint_location)
         self._sequence = sequence
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> Prepared:
         producer = self._sequence.producer if self._sequence else None
-        return Prepared(self._attempt, self._prepare(iterator, self._attempt, producer))
+        return self.prepare(to_messages(iterator), self.attempt, producer)
 
     def commit(self, messages: Results) -> None:
         if self._location:
             sync_location(self._location)
-        self._commit(self._attempt, _prepared(messages), self._sequence)
+        self.commit_parts(self.attempt, _prepared(messages), self._sequence)
 
     def abort(self, messages: Results) -> None:
-        self._roll_back(self._attempt)
+        self.roll_back(self.attempt)
 
 
-class StreamWriter(_TopicWriter, DataSourceStreamArrowWriter):
+class StreamWriter(TopicWriter, DataSourceStreamArrowWriter):
     """Spark makes one for the tasks and another to commit, so the results carry all that those share."""
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> Prepared:
@@ -125,21 +129,22 @@ class StreamWriter(_TopicWriter, DataSourceStreamArrowWriter):
         batch, query = task.getLocalProperty("streaming.sql.batchId"), task.getLocalProperty(QUERY_ID)
         assert batch is not None
         assert query is not None
-        transaction = f"{self._attempt}-{batch}"
-        return Prepared(transaction, self._prepare(iterator, transaction, _producer(query)), query)
+        prepared = self.prepare(to_messages(iterator), f"{self.attempt}-{batch}", query_producer(query))
+        prepared.query = query
+        return prepared
 
     def commit(self, messages: Results, batchId: int) -> None:
         sync_location(self._location)  # Otherwise a power cut could give this number to other rows.
         if results := _prepared(messages):
             sequence = batch_sequence(results[0].query, batchId, self._location)
-            self._commit(results[0].transaction, results, sequence)
+            self.commit_parts(results[0].transaction, results, sequence)
 
     def abort(self, messages: Results, batchId: int) -> None:
         if results := _prepared(messages):
-            self._roll_back(results[0].transaction)
+            self.roll_back(results[0].transaction)
 
 
-def _producer(query: str) -> str:
+def query_producer(query: str) -> str:
     return f"spark-{query}"
 
 
@@ -147,17 +152,16 @@ def _prepared(results: Results) -> list[Prepared]:
     return [result for result in results if isinstance(result, Prepared)]
 
 
-def _in_parts(batches: Iterator[pa.RecordBatch]) -> Iterator[list[Message]]:
+def _in_parts(messages: Iterable[Message]) -> Iterator[list[Message]]:
     part: list[Message] = []
     characters = 0
-    for batch in batches:
-        for message in to_messages(batch):
-            size = _characters(message)
-            if part and characters + size > _PART_CHARACTERS:
-                yield part
-                part, characters = [], 0
-            part.append(message)
-            characters += size
+    for message in messages:
+        size = _characters(message)
+        if part and characters + size > _PART_CHARACTERS:
+            yield part
+            part, characters = [], 0
+        part.append(message)
+        characters += size
     if part:
         yield part
 

@@ -1,11 +1,15 @@
-"""One running pipeline: its query, its rejects, and its cursor."""
+"""One run of one pipeline: its query, and what follows each batch."""
 
-import json
+import shutil
+import threading
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession, types
+from pyspark.sql import functions as F
 from pyspark.sql.streaming.listener import (
     QueryProgressEvent,
     QueryStartedEvent,
@@ -13,25 +17,40 @@ from pyspark.sql.streaming.listener import (
     StreamingQueryListener,
     StreamingQueryProgress,
 )
+from pyspark.sql.streaming.query import StreamingQuery
 
-from ppmq.config.pipelines import PipelineSettings
 from ppmq.config.settings import MINUTE_NS, Settings
 from ppmq.protocol.errors import Error
 from ppmq.protocol.limits import SECOND_NS
-from ppmq.spark import publisher
 from ppmq.spark.checkpoint import Checkpoint, local_location
-from ppmq.spark.connector.format import fixed_sink
-from ppmq.spark.connector.reader import ReadSpec, StreamOffset
-from ppmq.spark.link import Link
-from ppmq.spark.packaging import install, is_local
-from ppmq.spark.pipelines.plan import MALFORMED, WRITTEN, Plan
+from ppmq.spark.connector.format import load_fixed
+from ppmq.spark.connector.log import LogReader
+from ppmq.spark.daemon import DaemonClient
+from ppmq.spark.failures import SPARK_ERRORS
+from ppmq.spark.lookups.snapshots import SnapshotReader, Snapshots
+from ppmq.spark.packaging import is_local
+from ppmq.spark.parsing.times import find_zone
+from ppmq.spark.pipelines import idle
+from ppmq.spark.pipelines.cursors import Cursors
+from ppmq.spark.pipelines.definition import Definition, stored_definition
+from ppmq.spark.pipelines.mentions import may_use
+from ppmq.spark.pipelines.offsets import BatchOffset, Range, decode_offset, stored_offset
+from ppmq.spark.pipelines.plan import INPUT, Plan
 from ppmq.spark.pipelines.progress import Stats
+from ppmq.spark.pipelines.source import BatchLimit, PipelineSource
+from ppmq.spark.sinks.layout import Layout
 from ppmq.spark.sinks.parquet import ParquetSink
+from ppmq.spark.sinks.sink import Sink
+from ppmq.spark.sinks.topic import TopicSink
 
-# Bounds a batch for a topic, all of which the daemon holds until it is committed.
-_MESSAGES_A_SECOND = 200_000
+_MESSAGES_A_SECOND = (
+    200_000  # This bounds a batch for a topic, which the daemon holds whole until its commit.
+)
+_BROADCAST_BYTES = 32 << 20  # A lookup table up to this size is sent whole to every task.
+_LOOK_EVERY_S = 0.5  # A JVM that has died reports nothing.
+_STARTING = threading.Lock()  # PySpark starts its callback server, and ships files, without a lock.
 
-Report = StreamingQueryProgress | None  # None: the query has ended
+Report = StreamingQueryProgress | None  # None says that the query has ended.
 
 
 class _Listener(StreamingQueryListener):
@@ -48,133 +67,196 @@ class _Listener(StreamingQueryListener):
         self._report(None)
 
 
+def open_sink(definition: Definition, layout: Layout, daemon: DaemonClient, checkpoint: Checkpoint) -> Sink:
+    to = definition.settings.to
+    if to.topic is not None:
+        return TopicSink(daemon, to.topic, checkpoint)
+    if to.parquet is not None:
+        return ParquetSink(Path(to.parquet), layout.partition_by, checkpoint)
+    from ppmq.spark.sinks.delta import DeltaSink
+
+    assert to.delta is not None
+    return DeltaSink(to.delta, layout, checkpoint, to.keep_ns, find_zone(definition.zone))
+
+
+def recover_table(daemon: DaemonClient, checkpoint: Checkpoint) -> int:
+    """Mend what a kill or a power cut left of the last run's table. Return how many rows that added."""
+    old = stored_definition(checkpoint)
+    return open_sink(old, Layout(types.StructType()), daemon, checkpoint).recover() if old else 0
+
+
 class Pipeline:
     def __init__(
         self,
         spark: SparkSession,
         settings: Settings,
-        pipeline: PipelineSettings,
-        link: Link,
+        definition: Definition,
+        log: LogReader,
         checkpoint: Checkpoint,
-        *,
-        skip_lost: bool,
+        stats: Stats,
     ) -> None:
-        self.name = pipeline.name
-        self.stats = Stats(pipeline.name, "rejected" if pipeline.rejects_topic else "dropped")
         self._settings = settings
-        self._pipeline = pipeline
-        self._link = link
+        self._definition = definition
+        self._pipeline = pipeline = definition.settings
+        self._log = log
         self._checkpoint = checkpoint
-        self._plan = Plan(spark, pipeline)
-        self._parquet: ParquetSink | None = None
-        self._every_ns = pipeline.every_ns or (SECOND_NS if pipeline.to.topic else 10 * MINUTE_NS)
-        self._done = self._cursor()  # the epoch and offset up to which all is done
-        context = spark.sparkContext
-        self._spec = ReadSpec(
-            link,
-            pipeline.source,
-            epoch=self._done[0],
-            start=self._done[1] + 1,
-            batch_messages=self._batch_messages(),
-            min_partitions=None if is_local(context.master) else context.defaultParallelism,
-            fail_on_loss=not skip_lost,
-        )
-        install(self._plan.spark, fixed_sink(link))
+        self._stats = stats
+        self._plan = Plan(spark, definition)
+        self._cursors = Cursors(log, definition, checkpoint, settings)
+        usual_ns = SECOND_NS if pipeline.to.topic else MINUTE_NS if pipeline.to.delta else 10 * MINUTE_NS
+        self._every_ns = pipeline.every_ns or usual_ns
+        self._done: dict[str, Range] = {}  # All is done up to the end of these.
 
-    def start(self, report: Callable[[Report], None], *, once: bool) -> None:
-        """`report` is called on another thread, after each batch and at the end."""
-        checkpoint, spark, to = self._checkpoint, self._plan.spark, self._pipeline.to
-        checkpoint.discard_torn_entries()
-        self._refuse_old_checkpoint()
-        if (batch := checkpoint.last_batch("commits")) is not None:
-            self._advance_cursor(json.loads(checkpoint.source_ends(batch)[0]), may_have_malformed=True)
-        output = self._plan.output(self._spec)
-        writer = output.writeStream.outputMode(self._plan.output_mode)
-        writer = writer.option("checkpointLocation", local_location(checkpoint.folder))
-        if to.parquet is not None:
-            self._parquet = ParquetSink(Path(to.parquet), self._plan.partition_columns(output), checkpoint)
-            self._parquet.recover()
-            writer = writer.foreachBatch(self._parquet.write)
-        elif to.topic is not None:
-            writer = writer.foreachBatch(publisher(to.topic, str(checkpoint.folder)))
-        if once:
-            writer = writer.trigger(availableNow=True)
-        else:
-            writer = writer.trigger(processingTime=f"{max(1, self._every_ns // 1_000_000)} milliseconds")
-        spark.streams.addListener(_Listener(report))
-        self.query = writer.start()
+    def run(self, stop: threading.Event, on_progress: Callable[[], None], *, once: bool) -> bool:
+        """Return True once it has caught up, or False once it is told to stop."""
+        self._recover()
+        reports: SimpleQueue[Report] = SimpleQueue()
+        listener, streams = _Listener(reports.put), self._plan.spark.streams
+        with _STARTING:
+            streams.addListener(listener)
+        query = None
+        try:
+            with _STARTING:
+                query, sink = self._start(once=once)
+            if not self._stats.lag:
+                on_progress()
+            while not stop.is_set():
+                sink.maintain()
+                try:
+                    report = reports.get(timeout=_LOOK_EVERY_S)
+                except Empty:
+                    query.exception()
+                    continue
+                if report is None:
+                    query.awaitTermination()  # This raises what ended it.
+                    return True
+                self.account(report)
+                on_progress()
+            return False
+        finally:
+            with suppress(*SPARK_ERRORS, OSError):  # The JVM may be what failed.
+                if query:
+                    query.stop()
+                streams.removeListener(listener)
 
     def account(self, progress: StreamingQueryProgress) -> None:
-        """Finish a batch that Spark has committed: publish its rejects, and let go of its messages."""
-        source = progress.sources[0]
-        if "addBatch" not in progress.durationMs:  # a report of idleness
+        """Count a batch that Spark has committed, publish its rejects, and let go of its messages."""
+        if "addBatch" not in progress.durationMs:  # Spark also reports that it is idle.
             return
-        malformed = _count(progress, MALFORMED)
-        stats = self.stats
-        stats.written = (
-            self._parquet.published_rows
-            if self._parquet
-            else stats.written + (_count(progress, WRITTEN) or 0)
+        stats, operators = self._stats, progress.stateOperators
+        # There is no observation if Spark found that it need not run that part of the query.
+        observed = progress.observedMetrics.get(INPUT)
+        left_out, ticks = (observed["left_out"], observed["ticks"]) if observed else (0, 0)
+        end = decode_offset(progress.sources[0].endOffset, self._pipeline.sources)
+        # Spark counts a row once for each time that the SQL names `messages`.
+        read = min(
+            progress.numInputRows - ticks, sum(each.offset - each.after for each in end.topics.values())
         )
-        stats.late += sum(operator.numRowsDroppedByWatermark for operator in progress.stateOperators)
-        end = json.loads(source.endOffset)
-        if (end["epoch"], end["offset"]) == self._done:  # only the watermark moved
-            return
-        follows = (end["epoch"], end["after"]) == self._done
-        stats.read += progress.numInputRows
-        stats.malformed += malformed or 0
-        stats.gaps += not follows
-        stats.lag = max(0, self._link.extent(self._pipeline.source).offset - end["offset"])
-        self._advance_cursor(end, may_have_malformed=malformed != 0 or not follows)
+        if self._plan.tick_column:
+            has_state = any(operator.numRowsTotal for operator in operators)
+            idle.note_batch(
+                self._checkpoint, progress.batchId, has_rows=read > left_out - ticks, has_state=has_state
+            )
+        stats.late += sum(operator.numRowsDroppedByWatermark for operator in operators)
+        stats.last_batch_ns = time.time_ns()
+        moved = {topic: new for topic, new in end.topics.items() if _end(new) != _end(self._done[topic])}
+        if moved:
+            gaps = sum((new.epoch, new.after) != _end(self._done[topic]) for topic, new in moved.items())
+            stats.read += read
+            stats.malformed += left_out - ticks
+            stats.gaps += gaps
+            self._cursors.advance(end, may_have_malformed=not observed or left_out > ticks or gaps > 0)
+            self._done |= moved
+            self._measure_lag()
 
-    def _cursor(self) -> tuple[str, int]:
-        return self._link.cursor(self._pipeline.source, self.name)
+    def _recover(self) -> None:
+        """Finish the last run's work by that run's settings, and only then store these."""
+        checkpoint, daemon = self._checkpoint, self._log.daemon
+        old = stored_definition(checkpoint) or self._definition
+        if (batch := checkpoint.last_batch("commits")) is None:
+            shutil.rmtree(checkpoint.folder / "state", ignore_errors=True)  # It may be of other SQL.
+        else:
+            cursors = Cursors(self._log, old, checkpoint, self._settings)
+            cursors.advance(stored_offset(checkpoint, batch, self._pipeline.sources))
+        for topic in self._pipeline.sources:
+            epoch, held = daemon.cursor(topic, self._pipeline.name)
+            self._done[topic] = Range(epoch, held, held)
+        self._refuse_old_checkpoint()
+        self._definition.store(checkpoint)
+        self._measure_lag()
+        if self._plan.tick_column:
+            idle.note_start(checkpoint)
+
+    def _start(self, *, once: bool) -> tuple[StreamingQuery, Sink]:
+        plan, checkpoint = self._plan, self._checkpoint
+        readers = {name: self._snapshot_reader(name) for name in self._pipeline.tables}
+        tables = {}
+        for name, reader in readers.items():
+            is_small = reader.take_first() <= _BROADCAST_BYTES
+            table = load_fixed(plan.spark, reader.columns, reader)
+            tables[name] = F.broadcast(table) if is_small else table
+        source = self._source(Snapshots(checkpoint, list(readers.values())))
+        rows = plan.rows(load_fixed(plan.spark, plan.parser.schema, source), tables)
+        # Spark's thread writes while this one moves the cursors, so the sink has a connection of its own.
+        sink = open_sink(self._definition, plan.layout(rows.schema), self._log.daemon.another(), checkpoint)
+        self._stats.written += sink.recover()
+
+        def write(rows: DataFrame, batch: int) -> None:
+            self._stats.written += sink.write(rows, batch)
+
+        writer = plan.shaped(rows).writeStream.outputMode(plan.output_mode).foreachBatch(write)
+        writer = writer.option("checkpointLocation", local_location(checkpoint.folder))
+        if once:
+            return writer.trigger(availableNow=True).start(), sink
+        return writer.trigger(
+            processingTime=f"{max(1, self._every_ns // 1_000_000)} milliseconds"
+        ).start(), sink
+
+    def _snapshot_reader(self, name: str) -> SnapshotReader:
+        """A column that the SQL does not use may come and go in the file."""
+        columns = self._definition.table_columns(name).fields
+        used = [column for column in columns if may_use(self._pipeline, column.name)] or columns
+        return SnapshotReader(self._checkpoint, self._definition.lookup(name), types.StructType(used))
+
+    def _source(self, snapshots: Snapshots) -> PipelineSource:
+        pipeline, context, tick_column = self._pipeline, self._plan.spark.sparkContext, self._plan.tick_column
+        limit = BatchLimit((), None)
+        if pipeline.to.topic:
+            # A daemon of an older release does not tell a topic's limit.
+            bounds = [topic.max_queued for topic in self._settings.topics if topic.name == pipeline.to.topic]
+            bounds.append(_MESSAGES_A_SECOND * max(1, self._every_ns // SECOND_NS))
+            limit = BatchLimit((pipeline.to.topic,), min(filter(None, bounds)))
+        return PipelineSource(
+            self._log,
+            BatchOffset(dict(self._done)),
+            self._plan.parser,
+            stops_at_malformed=pipeline.rejects is None,
+            limit=limit,
+            min_partitions=None if is_local(context.master) else context.defaultParallelism,
+            snapshots=snapshots,
+            idle_clock=idle.IdleClock(self._checkpoint, pipeline.watermark)
+            if tick_column and pipeline.watermark
+            else None,
+            time_column=tick_column,
+        )
+
+    def _measure_lag(self) -> None:
+        ends = ((self._log.daemon.extent(topic).offset, done.offset) for topic, done in self._done.items())
+        self._stats.lag = sum(max(0, top - done) for top, done in ends)
 
     def _refuse_old_checkpoint(self) -> None:
         """It would write rows again. If the log no longer has those, the reader reports them as lost."""
         if (batch := self._checkpoint.last_batch("offsets")) is None:
             return
-        end = json.loads(self._checkpoint.source_ends(batch)[0])
-        epoch, held = self._done
-        first = self._link.extent(self._pipeline.source).first
-        if end["epoch"] == epoch and first - 1 <= end["offset"] < held:
-            raise Error(
-                f"the checkpoint {self._checkpoint.folder} was set back: it ends at offset {end['offset']}, "
-                f"but all up to {held} is done. Put the newer one back, or delete it to go on from there"
-            )
-
-    def _batch_messages(self) -> int | None:
-        """A batch that can never fit into its topic's queues would stop the pipeline for good."""
-        targets = (self._pipeline.to.topic, self._pipeline.rejects_topic)
-        bounds = [topic.max_queued for topic in self._settings.topics if topic.name in targets]
-        if self._pipeline.to.topic:
-            bounds.append(_MESSAGES_A_SECOND * max(1, self._every_ns // SECOND_NS))
-        return min(filter(None, bounds), default=None)
-
-    def _advance_cursor(self, end: StreamOffset, *, may_have_malformed: bool) -> None:
-        """Safe to repeat: the cursor moves last, and holds the malformed rows until they are published."""
-        epoch, held = self._cursor()
-        if epoch == end["epoch"] and held < end["offset"]:
-            if may_have_malformed and self._pipeline.rejects_topic:
-                self._publish_rejects(epoch, held, end["offset"])
-            self._checkpoint.sync()
-            self._link.advance(self._pipeline.source, self.name, epoch, end["offset"])
-        self._done = (end["epoch"], end["offset"])
-
-    def _publish_rejects(self, epoch: str, after: int, last: int) -> None:
-        """Reads the range a second time. The producer's sequence is the last offset that is done."""
-        producer = f"spark-{self._checkpoint.query_id()}-rejects-{epoch}"
-        after = max(after, self._link.ask("PRODUCER", producer=producer)["sequence"])
-        while after < last:  # after a kill the range may be many batches, more than the topic takes at once
-            upto = min(last, after + (self._spec.batch_messages or last))
-            spec = replace(self._spec, epoch=epoch, start=after + 1, end=upto + 1)
-            rejects = self._plan.rejects(spec, self._settings.limits.key_bytes)
-            options = {"topic": self._pipeline.rejects_topic, "producer": producer, "sequence": upto}
-            rejects.write.format("ppmq").options(**options).mode("append").save()
-            after = upto
+        for topic, end in stored_offset(self._checkpoint, batch, self._pipeline.sources).topics.items():
+            done, first = self._done[topic], self._log.daemon.extent(topic).first
+            if end.epoch == done.epoch and first - 1 <= end.offset < done.offset:
+                raise Error(
+                    f"the checkpoint {self._checkpoint.folder} was set back: it ends at offset {end.offset}, "
+                    f"but all up to {done.offset} is done. Put the newer one back, "
+                    "or use `ppmq pipeline reset`"
+                )
 
 
-def _count(progress: StreamingQueryProgress, metric: str) -> int | None:
-    """None if Spark found that it need not run the part of the query that observes it."""
-    observed = progress.observedMetrics.get(metric)
-    return observed["count"] if observed else None
+def _end(range: Range) -> tuple[str, int]:
+    return range.epoch, range.offset

@@ -1,138 +1,146 @@
-"""Turns a pipeline's settings into DataFrames. Nothing here runs a query or reaches the daemon."""
+"""Turns a pipeline's definition into DataFrames. Nothing here runs a query or reaches the daemon."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Mapping, Sequence
 
-from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession, types
+from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as F
-from pyspark.sql.streaming.readwriter import DataStreamReader
 
-from ppmq.config.pipelines import PipelineSettings
 from ppmq.protocol.errors import Error, quoted
 from ppmq.spark.columns import SOURCE_SCHEMA
-from ppmq.spark.connector.format import fixed_source
-from ppmq.spark.connector.reader import ReadSpec
-from ppmq.spark.failures import MALFORMED_END, MALFORMED_START, attributed_to
-from ppmq.spark.packaging import install
-from ppmq.spark.parsing.payloads import Splitter
-from ppmq.spark.parsing.schema import REASON, convert, parse_schema, typed_column
+from ppmq.spark.failures import attributed_to
+from ppmq.spark.launch import new_spark_session
+from ppmq.spark.parsing.payloads import REASON, Parser, field_column, typed_fields
+from ppmq.spark.pipelines.definition import Definition
+from ppmq.spark.pipelines.mentions import may_use
+from ppmq.spark.pipelines.source import TICK
+from ppmq.spark.sinks.layout import Layout
 
-MALFORMED = "ppmq_malformed"  # This observed metric counts a batch's malformed rows.
-WRITTEN = "ppmq_written"  # This one counts the messages that it publishes.
-_PARTITIONS = "spark.sql.shuffle.partitions"
-_REASON_TAGS_BYTES = 1024  # room for the two tags that a reject gains
+INPUT = "ppmq_input"  # This observed metric counts a batch's rows that are malformed or ticks.
+_NOT_IN_DELTA = re.compile(
+    r'[tT]ype":"(variant|void|interval|time\(|timestamp_\w+\(|geo)|^"(variant|void|interval|time\(|geo)'
+)
 
 
 class Plan:
-    """Has a session of its own, for the pipeline's time zone and its view `messages`."""
+    """Has a Spark session of its own, for the pipeline's time zone and its views."""
 
-    def __init__(self, spark: SparkSession, pipeline: PipelineSettings) -> None:
-        self.spark = spark.newSession()
-        self._pipeline = pipeline
-        with attributed_to("TimeZone"):
-            self.spark.conf.set("spark.sql.session.timeZone", pipeline.time_zone)
-        if not spark.sparkContext.getConf().contains(_PARTITIONS):  # each of the default 200 has state files
-            self.spark.conf.set(_PARTITIONS, spark.sparkContext.defaultParallelism)
-        self._fields = parse_schema(pipeline)
-        shadowed = {field.name.lower() for field in self._fields}
+    def __init__(self, spark: SparkSession, definition: Definition) -> None:
+        self.spark = new_spark_session(spark)
+        self.spark.conf.set("spark.sql.session.timeZone", definition.settings.time_zone)
+        self._definition = definition
+        self._settings = definition.settings
+        self.output_mode = "update" if self._settings.emits_updates else "append"
+        self._format = definition.row_format()
+        shadowed = {field.name.lower() for field in self._format.fields}
         self._unshadowed = [name for name in SOURCE_SCHEMA.names if name not in shadowed]
-        updates = (pipeline.emit or ("updates" if pipeline.to.topic else "final")) == "updates"
-        self.output_mode = "update" if updates else "append"
-
-    def check(self) -> types.StructType:
-        """The columns of the SQL's rows. Raises Error for all that can be found without running it."""
-        nothing = self.spark.readStream.format("rate").load()
-        split = Splitter(SOURCE_SCHEMA.names, self._fields, self._pipeline.pattern).schema
-        nulls = nothing.select(*(F.lit(None).cast(column.dataType).alias(column.name) for column in split))
-        rows = self._rows(nulls, self._unshadowed)
-        self._shaped(rows)
-        return rows.schema
-
-    def output(self, spec: ReadSpec) -> DataFrame:
-        """The stream of rows for the Parquet folder, or of messages for the topic."""
-        shown = [name for name in self._unshadowed if self._may_use(name)]
-        split = self._load(spec, list(dict.fromkeys([*shown, "offset"])), self.spark.readStream)
-        return self._shaped(self._rows(split, shown))
-
-    def rejects(self, spec: ReadSpec, tags_limit_bytes: int) -> DataFrame:
-        """Return the malformed rows in a range of the log, as messages."""
-        split = self._load(spec, ["key", "value", "offset", "route_key", "tags"], self.spark.read)
-        converted = convert(split, self._fields)
-        origin = F.concat(F.lit(f"{spec.topic}:"), "offset")
-        added = F.create_map(F.lit("reason"), F.left(REASON, F.lit(128)), F.lit("origin"), origin)
-        kept = F.map_filter("tags", lambda name, _: ~name.isin("reason", "origin"))
-        has_room = F.octet_length(F.to_json("tags")) <= tags_limit_bytes - _REASON_TAGS_BYTES
-        tags = F.when(has_room, F.map_concat(kept, added)).otherwise(added)
-        return converted.where(F.col(REASON).isNotNull()).select(
-            "key", "value", "route_key", tags.alias("tags")
+        self.parser = Parser(
+            self._format, [name for name in self._unshadowed if may_use(self._settings, name)]
         )
 
-    def _may_use(self, column: str) -> bool:
-        """Spark cannot prune a Python source, so we do, by the words of the SQL. A doubt keeps the column."""
-        watermark = self._pipeline.watermark
-        text = f"{self._pipeline.sql} {watermark.column if watermark else ''}".lower()
-        text = re.sub(r"count\s*\(\s*\*\s*\)", "", text)
-        return re.search(rf"\*|\|>|\b(table|natural|{column})\b|^\W*from\b", text) is not None
+    @property
+    def tick_column(self) -> str | None:
+        """Return the parser's column that holds a tick's time, if the pipeline has ticks."""
+        watermark, index = self._settings.watermark, self._format.event_time
+        if watermark is None or watermark.idle_ns is None:
+            return None
+        return watermark.column.lower() if index is None else field_column(index)
 
-    def _load(
-        self, spec: ReadSpec, columns: list[str], reader: DataFrameReader | DataStreamReader
-    ) -> DataFrame:
-        splitter = Splitter(columns, self._fields, self._pipeline.pattern)
-        # Spark looks a format up again for each batch, so that of rejects must not replace the stream's.
-        name = "ppmq_messages" if isinstance(reader, DataStreamReader) else "ppmq_rejects"
-        source = fixed_source(name, replace(spec, to_batch=splitter), splitter.schema)
-        install(self.spark, source)
-        return reader.format(name).load()
-
-    def _rows(self, split: DataFrame, shown: list[str]) -> DataFrame:
-        with attributed_to("Schema"):
-            converted = convert(split, self._fields)
-        typed = (F.col(typed_column(index)).alias(field.name) for index, field in enumerate(self._fields))
-        return self._query(self._watermarked(self._fitting(converted).select(*typed, *shown)))
-
-    def _shaped(self, rows: DataFrame) -> DataFrame:
-        return self._for_topic(rows) if self._pipeline.to.topic else self._for_parquet(rows)
-
-    def _fitting(self, converted: DataFrame) -> DataFrame:
-        fits = F.col(REASON).isNull()
-        if self._pipeline.rejects is None:
-            stop = F.concat(F.lit(MALFORMED_START), "offset", F.lit(": "), REASON, F.lit(MALFORMED_END))
-            converted = converted.where(F.when(fits, True).otherwise(F.raise_error(stop)))
-        # The optimizer moves none of the SQL's filters below an observation, so none can hide a bad row.
-        return converted.observe(MALFORMED, F.count(REASON).alias("count")).where(fits)
-
-    def _watermarked(self, messages: DataFrame) -> DataFrame:
-        if (watermark := self._pipeline.watermark) is None:
-            return messages
-        column = _find(messages, "Watermark.Column", watermark.column, (types.TimestampType,))
-        with attributed_to("Watermark"):
-            return messages.withWatermark(_escaped(column), f"{watermark.delay_ns // 1000} microseconds")
-
-    def _query(self, messages: DataFrame) -> DataFrame:
-        messages.createOrReplaceTempView("messages")
-        sql = self._pipeline.sql.strip().rstrip(";")
-        jvm = self.spark._jvm
-        assert jvm is not None
-        with attributed_to("Sql"):
-            # session.sql would carry out a statement such as INSERT at once, even for `check`.
-            self.spark._jsparkSession.sessionState().sqlParser().parseQuery(sql)
-            rows = self.spark.sql(sql)
+    def dry_rows(self) -> DataFrame:
+        """Return the SQL's rows over stand-ins. Raises Error for all that can be found without running it."""
+        parsed = Parser(self._format, self._unshadowed).schema
+        names = [*self._unshadowed, *(field.name for field in self._format.fields), "(reason)"]
+        tables = {}
+        for name in self._settings.tables:
+            columns = self._definition.table_columns(name)
+            tables[name] = self._stand_in(
+                columns, [f"{name}.{each}" for each in columns.names], is_stream=False
+            )
+        rows = self.rows(self._stand_in(parsed, names, is_stream=True), tables)
         if not rows.isStreaming:
             raise Error("Sql: it must select FROM messages")
-        names = [name.lower() for name in rows.columns]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise Error(f"Sql: two columns are named {quoted(twice)}; rename one with AS")
-        with attributed_to("Sql"):  # what Spark would find only as the query starts
+        jvm = self.spark._jvm
+        assert jvm is not None
+        with attributed_to("Sql"):  # Spark would find these faults only as the query starts.
             mode = jvm.org.apache.spark.sql.catalyst.streaming.InternalOutputModes.apply(self.output_mode)
             checker = jvm.org.apache.spark.sql.catalyst.analysis.UnsupportedOperationChecker
             checker.checkForStreaming(rows._jdf.queryExecution().analyzed(), mode)
+        self.shaped(rows)
         return rows
 
+    def rows(self, parsed: DataFrame, tables: Mapping[str, DataFrame]) -> DataFrame:
+        """Return what the SQL makes of the parser's rows."""
+        for name, table in tables.items():
+            table.createOrReplaceTempView(name)
+        self._messages(parsed).createOrReplaceTempView("messages")
+        sql = self._settings.sql.strip().rstrip(";")
+        with attributed_to("Sql"):
+            # spark.sql would carry out a statement such as INSERT at once, even for `check`.
+            self.spark._jsparkSession.sessionState().sqlParser().parseQuery(sql)
+            rows = self.spark.sql(sql)
+        names = [name.lower() for name in rows.columns]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise Error(f"Sql: two columns are named {quoted(twice)}; rename one with AS")
+        return rows
+
+    def shaped(self, rows: DataFrame) -> DataFrame:
+        """Return the rows for the table, or the messages for the topic."""
+        return self._for_topic(rows) if self._settings.to.topic else self._for_table(rows)
+
+    def layout(self, columns: types.StructType) -> Layout:
+        names = [
+            _find(columns, "To.PartitionBy", name, (types.AtomicType,))
+            for name in self._settings.to.partition_by
+        ]
+        if hidden := next((name for name in names if name.startswith(("_", "."))), None):
+            raise Error(
+                f"To.PartitionBy: readers pass over folders that start like {quoted(hidden)}; rename it"
+            )
+        layout = Layout(columns, names)
+        if self._settings.to.keep_ns and layout.day_column is None:
+            raise Error("To.Keep: PartitionBy needs a DATE column, such as `to_date(timestamp) AS day`")
+        return layout
+
+    def _stand_in(self, columns: types.StructType, names: Sequence[str], *, is_stream: bool) -> DataFrame:
+        """Return a relation that is never read. Its plan shows `names`, and the optimizer cannot fold it."""
+        named = types.StructType(
+            [types.StructField(*each) for each in zip(names, (c.dataType for c in columns), strict=True)]
+        )
+        reader = self.spark.readStream if is_stream else self.spark.read
+        with tempfile.TemporaryDirectory() as empty, attributed_to("Schema"):
+            return reader.schema(named).parquet(f"file:{empty}").toDF(*columns.names)
+
+    def _messages(self, parsed: DataFrame) -> DataFrame:
+        reason, watermark = F.col(REASON), self._settings.watermark
+        counts = F.count(reason).alias("left_out"), F.count_if(reason == TICK).alias("ticks")
+        # The optimizer moves none of the SQL's filters below an observation, so all such rows are counted.
+        observed = parsed.observe(INPUT, *counts)
+        columns = typed_fields(self._format)
+        columns += [F.col(name) for name in self._unshadowed if name in parsed.columns]
+        if watermark is None:
+            return observed.where(reason.isNull()).select(*columns)
+        if watermark.idle_ns is None:
+            return self._watermarked(observed.where(reason.isNull()).select(*columns))
+        is_tick = "ppmq is tick"
+        timed = observed.where(reason.isNull() | (reason == TICK)).select(
+            *columns, reason.isNotNull().alias(is_tick)
+        )
+        # This observation only keeps the filters, and so the ticks, above the watermark.
+        timed = self._watermarked(timed).observe("ppmq_timed", F.count(F.lit(1)))
+        return timed.where(~F.col(is_tick)).drop(is_tick)
+
+    def _watermarked(self, messages: DataFrame) -> DataFrame:
+        watermark = self._settings.watermark
+        assert watermark is not None
+        column = _find(messages.schema, "Watermark.Column", watermark.column, (types.TimestampType,))
+        with attributed_to("Watermark"):
+            return messages.withWatermark(escaped(column), f"{watermark.delay_ns // 1000} microseconds")
+
     def _for_topic(self, rows: DataFrame) -> DataFrame:
-        to = self._pipeline.to
+        to = self._settings.to
         atomic, integral = (types.AtomicType,), (types.IntegralType,)
-        columns: list[Column] = [F.to_json(F.struct("*"), {"ignoreNullFields": "false"}).alias("value")]
+        columns: list[Column] = [as_json().alias("value")]
         for key, name, kinds, field, kind in (
             ("To.Key", to.key, atomic, "key", "string"),
             ("To.RouteKey", to.route_key, atomic, "route_key", "string"),
@@ -140,47 +148,37 @@ class Plan:
             ("To.Expires", to.expires, (types.TimestampType, types.DateType), "expires", "timestamp"),
         ):
             if name is not None:
-                columns.append(F.col(_escaped(_find(rows, key, name, kinds))).cast(kind).alias(field))
+                columns.append(F.col(escaped(_find(rows.schema, key, name, kinds))).cast(kind).alias(field))
         if to.retain:
             columns.append(F.lit(True).alias("retain"))
         with attributed_to("Sql"):
-            return rows.select(*columns).observe(WRITTEN, F.count("value").alias("count"))
+            return rows.select(*columns)
 
-    def _for_parquet(self, rows: DataFrame) -> DataFrame:
-        if len(set(self.partition_columns(rows))) == len(rows.columns):
+    def _for_table(self, rows: DataFrame) -> DataFrame:
+        if len(set(self.layout(rows.schema).partition_by)) == len(rows.columns):
             raise Error("To.PartitionBy: it names every column, which leaves none for the files")
-        jvm = self.spark._jvm
+        jvm, is_delta = self.spark._jvm, self._settings.to.delta is not None
         assert jvm is not None
         parquet = jvm.org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat()
         for column in rows._jdf.schema().fields():
-            if not parquet.supportDataType(column.dataType()):
-                kind = column.dataType().simpleString()
+            kind = column.dataType()
+            if not parquet.supportDataType(kind) or (is_delta and _NOT_IN_DELTA.search(kind.json())):
                 raise Error(
-                    f"Sql: column {quoted(column.name())} is {kind}, which Parquet cannot hold; cast it"
+                    f"Sql: column {quoted(column.name())} is {kind.simpleString()}, "
+                    f"which {'Delta' if is_delta else 'Parquet'} cannot hold; cast it"
                 )
         return rows
 
-    def partition_columns(self, rows: DataFrame) -> list[str]:
-        names = [
-            _find(rows, "To.PartitionBy", name, (types.AtomicType,))
-            for name in self._pipeline.to.partition_by
-        ]
-        if hidden := next((name for name in names if name.startswith(("_", "."))), None):
-            raise Error(
-                f"To.PartitionBy: readers pass over folders that start like {quoted(hidden)}; rename it"
-            )
-        return names
 
-
-def _find(rows: DataFrame, key: str, name: str, kinds: Sequence[type[types.DataType]]) -> str:
-    """The column that a setting names, in any letter case."""
-    for column in rows.schema:
+def _find(columns: types.StructType, key: str, name: str, kinds: Sequence[type[types.DataType]]) -> str:
+    """Return the column that a setting names, in any letter case."""
+    for column in columns:
         if column.name.lower() == name.lower():
             if not isinstance(column.dataType, tuple(kinds)):
                 need = _TYPE_NAMES[kinds[0]]
                 raise Error(f"{key}: column {quoted(name)} is {column.dataType.simpleString()}, not {need}")
             return column.name
-    raise Error(f"{key}: there is no column {quoted(name)}, only {', '.join(rows.columns)}")
+    raise Error(f"{key}: there is no column {quoted(name)}, only {', '.join(columns.names)}")
 
 
 _TYPE_NAMES: dict[type[types.DataType], str] = {
@@ -190,5 +188,9 @@ _TYPE_NAMES: dict[type[types.DataType], str] = {
 }
 
 
-def _escaped(name: str) -> str:
+def as_json() -> Column:
+    return F.to_json(F.struct("*"), {"ignoreNullFields": "false"})
+
+
+def escaped(name: str) -> str:
     return f"`{name.replace('`', '``')}`"

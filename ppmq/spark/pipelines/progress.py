@@ -1,5 +1,6 @@
 """The line of progress: rewritten in place on a terminal, and at most once a minute in a log."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from ppmq.config.pipelines import PipelineSettings
+from ppmq.protocol.health import State
+
 _LOG_EVERY_S = 60
 
 
@@ -16,24 +20,39 @@ _LOG_EVERY_S = 60
 class Stats:
     """What a pipeline has done in this run."""
 
-    name: str
-    malformed_fate: str
+    settings: PipelineSettings
+    place: str = ""
+    state: State = "starting"
     read: int = 0
     written: int = 0
     malformed: int = 0
     late: int = 0
     gaps: int = 0
     lag: int = 0
+    last_batch_ns: int = 0
+    failures: int = 0
+    error: str | None = None  # It stays after the pipeline has recovered.
+    error_ns: int = 0
+
+    def fail(self, error: str) -> None:
+        self.error, self.error_ns = error, time.time_ns()
+        self.failures += 1
+        self.state = "failed"
 
     def __str__(self) -> str:
-        line = f"{self.name}: {self.read:,} read, {self.written:,} written"
+        line = f"{self.settings.name}: {self.read:,} read, {self.written:,} written"
         rare = (
-            (self.malformed, self.malformed_fate),
+            (self.malformed, "rejected" if self.settings.rejects_topic else "dropped"),
             (self.late, "behind the watermark"),
             (self.gaps, "gap skipped" if self.gaps == 1 else "gaps skipped"),
             (self.lag, "waiting"),
         )
-        return line + "".join(f", {count:,} {what}" for count, what in rare if count)
+        line += "".join(f", {count:,} {what}" for count, what in rare if count)
+        return f"{line}, failed" if self.state == "failed" else line
+
+
+def warn(text: str) -> None:
+    print(f"ppmq: {text}", file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -1,47 +1,45 @@
-"""Checks and runs the pipelines of a config."""
+"""Checks and runs the pipelines of a config, each on a thread of its own."""
 
-import fcntl
+import os
 import signal
-import tempfile
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from pyspark.sql import SparkSession
 
 from ppmq.client.endpoint import Endpoint
-from ppmq.config.errors import ConfigError, did_you_mean
+from ppmq.config.errors import ConfigError
 from ppmq.config.pipelines import PipelineSettings
-from ppmq.config.settings import IN_MEMORY, Settings
+from ppmq.config.settings import Settings
 from ppmq.protocol.errors import Error, quoted
 from ppmq.spark.checkpoint import Checkpoint
-from ppmq.spark.failures import SPARK_ERRORS, explain
-from ppmq.spark.launch import running_spark
-from ppmq.spark.link import Link
-from ppmq.spark.pipelines.pipeline import Pipeline, Report
-from ppmq.spark.pipelines.plan import Plan
-from ppmq.spark.pipelines.progress import Progress, showing_progress
+from ppmq.spark.connector.log import LogReader
+from ppmq.spark.daemon import DaemonClient
+from ppmq.spark.launch import running_spark, temporary_spark
+from ppmq.spark.pipelines.checks import check_definition, check_settings, find_checkpoint, locked, naming
+from ppmq.spark.pipelines.health import place_of, reporting
+from ppmq.spark.pipelines.pipeline import Pipeline, recover_table
+from ppmq.spark.pipelines.progress import Progress, Stats, showing_progress, warn
 
-_CHECKPOINTS = "ppmq-pipelines"
-_LOOK_EVERY_S = 1.0  # for a JVM that has died, and so reports nothing
+_SHOW_EVERY_S = 1.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 10.0, 300.0
 
-_Events = SimpleQueue[tuple[Pipeline, Report] | signal.Signals]
+_Events = SimpleQueue[signal.Signals | None]  # None says that a pipeline's state has changed.
 
 
 def check(settings: Settings, pipelines: Sequence[PipelineSettings]) -> dict[str, dict[str, str]]:
-    """The columns that each pipeline would write, and their types. Raises ConfigError. Needs no daemon."""
-    _check_settings(settings, pipelines)
-    with tempfile.TemporaryDirectory() as folder, running_spark(None, Path(folder, "spark.log")) as spark:
-        return {pipeline.name: describe(spark, pipeline) for pipeline in pipelines}
-
-
-def describe(spark: SparkSession, pipeline: PipelineSettings) -> dict[str, str]:
-    """Raises ConfigError if the pipeline could not start."""
-    with _blaming(pipeline.name, ConfigError):
-        columns = Plan(spark, pipeline).check()
-    return {column.name: column.dataType.simpleString().upper() for column in columns}
+    """Return the columns that each pipeline would write, and their types. Raises ConfigError."""
+    for pipeline in pipelines:
+        check_settings(settings, pipeline)
+    described = {}
+    with temporary_spark() as spark:
+        for pipeline in pipelines:
+            _, columns = check_definition(spark, pipeline, _if_readable(find_checkpoint(settings, pipeline)))
+            described[pipeline.name] = {each.name: each.dataType.simpleString().upper() for each in columns}
+    return described
 
 
 def run(
@@ -53,83 +51,125 @@ def run(
     master: str | None = None,
     skip_lost: bool = False,
 ) -> None:
-    """Return once they have caught up, or on SIGTERM. Raises Error if one fails."""
-    _check_settings(settings, pipelines)
+    """Return once they have caught up, or on SIGTERM. Raises Error if any has failed by then, or all have."""
+    daemon = DaemonClient(endpoint)
+    jobs = [
+        _Job(
+            settings, Stats(each), LogReader(daemon.another(), not skip_lost), find_checkpoint(settings, each)
+        )
+        for each in pipelines
+    ]
     with ExitStack() as stack:
-        link = stack.enter_context(Link(endpoint))
-        checkpoints = []
-        for pipeline in pipelines:  # what fails at once does so before the wait for Spark
-            with _blaming(pipeline.name), link.impatient() as impatient:
-                impatient.cursor(pipeline.source, pipeline.name)
-                checkpoints.append(stack.enter_context(_locked(_checkpoint_folder(settings, pipeline))))
-        log = checkpoints[0].folder / "spark.log"
-        progress = stack.enter_context(showing_progress(once=once))
-        spark = stack.enter_context(running_spark(master, log))
-        running = []
-        for pipeline, checkpoint in zip(pipelines, checkpoints, strict=True):
-            describe(spark, pipeline)
-            with _blaming(pipeline.name):
-                running.append(Pipeline(spark, settings, pipeline, link, checkpoint, skip_lost=skip_lost))
-        if failures := follow(running, progress, once=once):
-            raise Error("\n".join([*failures, f"Spark's log is {log}"]))
+        # What fails at once does so before the wait for Spark.
+        if owned := [job for job in jobs if job.claim(stack)]:
+            stack.enter_context(reporting(daemon.impatient(), [job.stats for job in owned]))
+            log = owned[0].checkpoint.folder / "spark.log"
+            progress = stack.enter_context(showing_progress(once=once))
+            _follow(stack.enter_context(running_spark(master, log)), jobs, progress, once=once)
+    if errors := [job.error for job in jobs if job.error]:
+        if all(isinstance(error, ConfigError) for error in errors):
+            raise ConfigError("\n".join(map(str, errors)))
+        raise Error("\n".join([*map(str, errors), *([f"Spark's log is {log}"] if owned else [])]))
 
 
-def follow(pipelines: Sequence[Pipeline], progress: Progress, *, once: bool) -> list[str]:
-    """Start them, and return what failed. With `once`, a failure leaves the others to finish."""
-    events: _Events = SimpleQueue()
-    active: list[Pipeline] = []
-    failures: list[str] = []
-    stats = [pipeline.stats for pipeline in pipelines]
+@dataclass
+class _Job:
+    """Runs a pipeline, and runs it again after a failure for as long as the process lasts."""
 
-    @contextmanager
-    def attempt(pipeline: Pipeline) -> Iterator[None]:
+    settings: Settings
+    stats: Stats
+    log: LogReader
+    checkpoint: Checkpoint
+    error: Error | None = None  # This is set for as long as the pipeline is failing.
+
+    def claim(self, stack: ExitStack) -> bool:
+        pipeline = self.stats.settings
         try:
-            with _blaming(pipeline.name):
-                yield
+            check_settings(self.settings, pipeline)
+            with naming(pipeline), self.log.daemon.impatient() as daemon:
+                for topic in pipeline.sources:
+                    daemon.cursor(topic, pipeline.name)
+                stack.enter_context(locked(self.checkpoint))
+            self.stats.place = place_of(self.checkpoint)
         except Error as error:
-            failures.append(str(error))
-            if pipeline in active:
-                active.remove(pipeline)
+            self._fail(error)
+        return self.error is None
 
-    with _signals_to(events), ExitStack() as queries:
-        for pipeline in pipelines:
-            with attempt(pipeline):
-                pipeline.start(partial(_post, events, pipeline), once=once)
-                queries.callback(_stop, pipeline)
-                active.append(pipeline)
-        while active and (once or not failures):
+    def run(self, spark: SparkSession, stop: threading.Event, events: _Events, once: bool) -> None:
+        pipeline, wait_s = self.stats.settings, _FIRST_RETRY_S
+
+        def on_progress() -> None:
+            nonlocal wait_s
+            self.error, self.stats.state, wait_s = None, "running", _FIRST_RETRY_S
+
+        while True:
             try:
-                event = events.get(timeout=_LOOK_EVERY_S)
-            except Empty:
-                with attempt(active[0]):
-                    active[0].query.exception()
+                with naming(pipeline):
+                    self.stats.written += recover_table(self.log.daemon, self.checkpoint)
+                definition, _ = check_definition(spark, pipeline, self.checkpoint)
+                with naming(pipeline), self.log.daemon:
+                    running = Pipeline(
+                        spark, self.settings, definition, self.log, self.checkpoint, self.stats
+                    )
+                    if not running.run(stop, on_progress, once=once) and once:
+                        raise Error("it was stopped before it had caught up")
+                self.stats.state = "failed" if self.error else "stopped"
+            except Error as error:
+                self._fail(error)
+            except Exception as error:  # A fault of ours must not pass for a clean end either.
+                self._fail(Error(f"pipeline {quoted(pipeline.name)}: {type(error).__name__}: {error}"))
+            events.put(None)
+            if once or isinstance(self.error, ConfigError) or stop.wait(wait_s):
+                return
+            wait_s = min(2 * wait_s, _LONGEST_RETRY_S)
+
+    def _fail(self, error: Error) -> None:
+        self.error = error
+        self.stats.fail(str(error).removeprefix(f"pipeline {quoted(self.stats.settings.name)}: "))
+
+
+def _follow(spark: SparkSession, jobs: Sequence[_Job], progress: Progress, *, once: bool) -> None:
+    """Run them until a signal comes, or until none is left that has not ended or failed."""
+    events: _Events = SimpleQueue()
+    stop, stats = threading.Event(), [job.stats for job in jobs]
+    threads = [
+        threading.Thread(target=job.run, args=(spark, stop, events, once)) for job in jobs if not job.error
+    ]
+    told: dict[str, str] = {}
+    event = None
+    with _signals_to(events):
+        for thread in threads:
+            thread.start()
+        try:
+            while event is None and any(each.state in ("starting", "running") for each in stats):
+                for job in jobs:
+                    name, error = job.stats.settings.name, str(job.error or "")
+                    if not once and error and told.get(name) != error:
+                        warn(error)
+                    told[name] = error
                 progress.show(stats)
-                continue
-            if event is signal.SIGINT:
-                raise KeyboardInterrupt
-            if isinstance(event, signal.Signals):
-                failures += ["stopped before it had caught up"] if once else []
-                break
-            pipeline, report = event
-            if pipeline in active:
-                with attempt(pipeline):
-                    if report is not None:
-                        pipeline.account(report)
-                    else:
-                        pipeline.query.awaitTermination()  # raises what ended it
-                        active.remove(pipeline)
-                progress.show(stats)
+                try:
+                    event = events.get(timeout=_SHOW_EVERY_S)
+                except Empty:
+                    continue
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+    if event is signal.SIGINT:
+        raise KeyboardInterrupt
     progress.show(stats, last=True)
-    return failures
 
 
-def _post(events: _Events, pipeline: Pipeline, report: Report) -> None:
-    events.put((pipeline, report))
-
-
-def _stop(pipeline: Pipeline) -> None:
-    with suppress(*SPARK_ERRORS, OSError):  # the JVM may be what failed
-        pipeline.query.stop()
+def _if_readable(checkpoint: Checkpoint) -> Checkpoint | None:
+    try:
+        os.listdir(checkpoint.folder)
+    except PermissionError:
+        warn(f"you may not read {checkpoint.folder}, so an edit that does not fit it is not found")
+        return None
+    except OSError:
+        pass
+    return checkpoint
 
 
 @contextmanager
@@ -143,48 +183,3 @@ def _signals_to(events: _Events) -> Iterator[None]:
     finally:
         for cause, handler in handlers.items():
             signal.signal(cause, handler)
-
-
-@contextmanager
-def _blaming(name: str, kind: type[Error] = Error) -> Iterator[None]:
-    try:
-        yield
-    except SPARK_ERRORS as error:
-        raise kind(f"pipeline {quoted(name)}: {explain(error)}") from None
-    except (Error, OSError) as error:
-        raise kind(f"pipeline {quoted(name)}: {error}") from None
-
-
-def _check_settings(settings: Settings, pipelines: Sequence[PipelineSettings]) -> None:
-    topics = {topic.name: topic for topic in settings.topics}
-    for pipeline in pipelines:
-        with _blaming(pipeline.name, ConfigError):
-            if pipeline.checkpoint is None and settings.data_path == IN_MEMORY:
-                raise Error(f"DataPath is {IN_MEMORY}, so it needs a Checkpoint folder")
-            for key, name in (("To.Topic", pipeline.to.topic), ("Rejects", pipeline.rejects_topic)):
-                if name is not None and name not in topics and not settings.auto_create:
-                    hint = did_you_mean(name, topics) or "; define it under Topics"
-                    raise Error(f"{key}: there is no topic {quoted(name)}{hint}")
-            target = topics.get(pipeline.to.topic or "")
-            if target and pipeline.to.expires and not target.expire:
-                raise Error(
-                    f"To.Expires: topic {quoted(target.name)} ignores it; give the topic `Expire: true`"
-                )
-            table = pipeline.to.parquet
-            if table and _checkpoint_folder(settings, pipeline).is_relative_to(Path(table).resolve()):
-                raise Error("its checkpoint is inside the Parquet folder, where readers would see it")
-
-
-def _checkpoint_folder(settings: Settings, pipeline: PipelineSettings) -> Path:
-    return Path(pipeline.checkpoint or Path(settings.data_path, _CHECKPOINTS, pipeline.name)).resolve()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[Checkpoint]:
-    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(f"it is running already, or another pipeline has the checkpoint {folder}") from None
-        yield Checkpoint(folder)

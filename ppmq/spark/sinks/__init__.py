@@ -1,1 +1,1 @@
-"""The tables that a pipeline can write, each of which takes a batch exactly once."""
+"""The topics and tables that a pipeline can write, each of which takes a batch exactly once."""

@@ -1,0 +1,190 @@
+"""A Delta table, local or on S3. A batch is one commit, which also records the batch's number."""
+
+import json
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta, tzinfo
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+from deltalake import CommitProperties, DeltaTable, Transaction, write_deltalake
+from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
+from pyspark.sql import DataFrame, types
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from ppmq.protocol.errors import Error
+from ppmq.spark.checkpoint import Checkpoint
+from ppmq.spark.failures import TableError
+from ppmq.spark.sinks.delta_log import LocalLog
+from ppmq.spark.sinks.layout import Layout
+from ppmq.spark.sinks.sink import Sink, set_back_error
+from ppmq.spark.sinks.staging import Staging
+
+# Small files are merged in two steps, so that a row is not rewritten with every few batches.
+_TARGET_BYTES = (2 << 20, 128 << 20)
+_SMALL_FILES = 10  # A partition is compacted once it has this many files of a tenth of a target, or less.
+_MAINTAIN_EVERY_S = 3600
+_RETENTION = "delta.deletedFileRetentionDuration"
+_RETENTION_HOURS = 24  # A removed file stays this long for running readers, unless the table says otherwise.
+
+
+class DeltaSink(Sink):
+    def __init__(
+        self, location: str, layout: Layout, checkpoint: Checkpoint, keep_ns: int | None, zone: tzinfo
+    ) -> None:
+        self._location = location
+        self._layout = layout
+        self._checkpoint = checkpoint
+        self._keep_ns = keep_ns
+        self._zone = zone
+        self._staging = Staging(checkpoint)
+        self._local_log = None if is_remote(location) else LocalLog(Path(location), checkpoint)
+        self._lock = threading.Lock()  # Spark's thread writes, and the pipeline's maintains.
+        self._table: DeltaTable | None = None
+        self._maintain_at_s = time.monotonic()
+
+    def recover(self) -> int:
+        if self._local_log:
+            self._local_log.recover()
+        self._staging.clear()
+        return 0
+
+    def write(self, rows: DataFrame, batch: int) -> int:
+        attempt = uuid.uuid4().hex
+        self._staging.write(rows, attempt)
+        files = dict(self._staging.files(attempt))
+        # A second application's version holds the offsets' digest, to tell a replay from other rows.
+        application, digest = self._application(), int(self._checkpoint.digest(batch)[:15], 16)
+        with self._lock, delta_errors(self._location):
+            table = self._latest() or self._create()
+            last = table.transaction_version(application)
+            if last is not None and last >= batch:
+                if (last, table.transaction_version(f"{application}-offsets")) != (batch, digest):
+                    raise set_back_error(self._checkpoint, batch, self._location, last)
+                files = {}
+            self._checkpoint.sync()
+            if files:
+                marks = [Transaction(application, batch), Transaction(f"{application}-offsets", digest)]
+                self._append(table, list(files), CommitProperties(app_transactions=marks))
+                self._tidy()
+        self._staging.clear()
+        return sum(files.values())
+
+    def is_decided(self, batch: int) -> bool:
+        with self._lock, delta_errors(self._location):
+            table = self._latest()
+            last = table.transaction_version(self._application()) if table else None
+        return last is not None and last >= batch
+
+    def maintain(self) -> None:
+        if time.monotonic() < self._maintain_at_s:
+            return
+        self._maintain_at_s = time.monotonic() + _MAINTAIN_EVERY_S
+        with self._lock, delta_errors(self._location):
+            if table := self._latest():
+                self._tidy()
+                hours = None if _RETENTION in table.metadata().configuration else _RETENTION_HOURS
+                with self._writing(table):
+                    table.vacuum(hours, dry_run=False, enforce_retention_duration=False, full=False)
+
+    def _application(self) -> str:
+        return f"ppmq-{self._checkpoint.query_id()}"
+
+    def _latest(self) -> DeltaTable | None:
+        if self._table is None:
+            self._table = open_table(self._location)
+        else:
+            self._table.update_incremental()
+        return self._table
+
+    @contextmanager
+    def _writing(self, table: DeltaTable | None) -> Iterator[None]:
+        log = self._local_log
+        with log.writing(table.version() + 1 if table else 0) if log else nullcontext():
+            yield
+
+    def _arrow_schema(self) -> pa.Schema:
+        return to_arrow_schema(self._layout.columns.toNullable(), timezone="UTC")
+
+    def _create(self) -> DeltaTable:
+        partition_by = list(self._layout.partition_by)
+        with self._writing(None):
+            self._table = DeltaTable.create(self._location, self._arrow_schema(), "ignore", partition_by)
+        return self._table
+
+    def _append(self, table: DeltaTable, files: list[Path], properties: CommitProperties) -> None:
+        schema = self._arrow_schema()
+        batches = (batch for file in files for batch in pyarrow.parquet.ParquetFile(file).iter_batches())
+        reader = pa.RecordBatchReader.from_batches(schema, (batch.cast(schema) for batch in batches))
+        with self._writing(table):
+            write_deltalake(table, reader, mode="append", schema_mode="merge", commit_properties=properties)
+
+    def _tidy(self) -> None:
+        """Remove old days and merge small files. After a conflict, the next batch does so."""
+        table = self._latest()
+        assert table is not None
+        with suppress(CommitFailedError):
+            self._remove_old_days(table)
+            for target_bytes in _TARGET_BYTES:
+                if _most_small_files(table, target_bytes // _SMALL_FILES) >= _SMALL_FILES:
+                    with self._writing(table):
+                        table.optimize.compact(target_size=target_bytes, max_concurrent_tasks=1)
+
+    def _remove_old_days(self, table: DeltaTable) -> None:
+        if self._keep_ns is None or (column := self._layout.day_column) is None:
+            return
+        oldest = (datetime.now(self._zone) - timedelta(microseconds=self._keep_ns // 1000)).date().isoformat()
+        if any((partition.get(column) or oldest) < oldest for partition in table.partitions()):
+            name = column.replace('"', '""')
+            with self._writing(table):
+                table.delete(f"\"{name}\" < '{oldest}'")
+
+
+def is_remote(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+@contextmanager
+def delta_errors(location: str) -> Iterator[None]:
+    try:
+        yield
+    except (DeltaError, OSError, pa.ArrowException) as error:
+        raise TableError(f"Delta table {location}: {' '.join(str(error).split())}") from None
+
+
+def open_table(location: str, version: int | None = None) -> DeltaTable | None:
+    if not is_remote(location) and not Path(location, "_delta_log").is_dir():
+        return None
+    try:
+        return DeltaTable(location, version)
+    except TableNotFoundError:
+        return None
+
+
+def table_layout(table: DeltaTable) -> Layout:
+    columns = types.StructType.fromJson(json.loads(table.schema().to_json()))
+    return Layout(columns, table.metadata().partition_columns)
+
+
+def delta_layout(location: str) -> Layout | None:
+    """Return the table's layout, or None if it is yet to be made."""
+    with delta_errors(location):
+        if table := open_table(location):
+            return table_layout(table)
+    if not is_remote(location) and any(Path(location).rglob("*.parquet")):
+        raise Error(f"{location} has Parquet files that a new Delta table would hide; name another folder")
+    return None
+
+
+def _most_small_files(table: DeltaTable, small_bytes: int) -> int:
+    """Return the count in the partition that has the most."""
+    files = pa.table(table.get_add_actions())
+    sizes = files["size_bytes"].to_pylist()
+    partitions = files["partition"].to_pylist() if "partition" in files.column_names else [None] * len(sizes)
+    counts = Counter(str(each) for each, size in zip(partitions, sizes, strict=True) if size <= small_bytes)
+    return max(counts.values(), default=0)

@@ -1,0 +1,84 @@
+"""The Delta sink on a local disk."""
+
+import json
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+from deltalake import DeltaTable
+
+import ppmq
+from ppmq.spark.checkpoint import Checkpoint
+from ppmq.spark.sinks.delta import DeltaSink
+from ppmq.spark.sinks.delta_log import LocalLog
+from ppmq.spark.sinks.layout import Layout
+from tests.spark.rig import delta_column, edit, forget_the_last_commit, put
+
+pytestmark = pytest.mark.timeout(300)
+
+
+class PowerCut(BaseException):
+    pass
+
+
+def write(folder, rows, batch, end=None):
+    (folder / "checkpoint/offsets").mkdir(parents=True, exist_ok=True)
+    (folder / "checkpoint/metadata").write_text(json.dumps({"id": "query"}))
+    (folder / f"checkpoint/offsets/{batch}").write_text(f"v1\n{{}}\n{end or batch}")
+    sink = DeltaSink(str(folder / "table"), Layout(rows.schema), Checkpoint(folder / "checkpoint"), None, UTC)
+    sink.recover()
+    return sink.write(rows, batch)
+
+
+def test_small_files_are_compacted_and_the_last_batch_is_still_known(spark, tmp_path):
+    for batch in range(10):
+        assert write(tmp_path, spark.range(batch, batch + 1, numPartitions=1), batch) == 1
+    assert len(DeltaTable(tmp_path / "table").file_uris()) == 1
+    assert write(tmp_path, spark.range(9, 10), 9) == 0
+    for batch, end in ((9, "other rows"), (8, None)):
+        with pytest.raises(ppmq.Error, match="damaged or set back"):
+            write(tmp_path, spark.range(1), batch, end)
+    assert delta_column(tmp_path / "table", "id") == list(range(10))
+
+
+@pytest.mark.parametrize("emptied", ["_delta_log/*2.json", "part-*.parquet", None])
+def test_a_commit_that_a_power_cut_tore_is_undone_and_written_again(spark, tmp_path, monkeypatch, emptied):
+    def cut(*_):
+        raise PowerCut
+
+    write(tmp_path, spark.range(1), 0)
+    synced = set((tmp_path / "table").rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalLog, "_sync", cut)
+        with pytest.raises(PowerCut):
+            write(tmp_path, spark.range(1, 2), 1)
+    if emptied:
+        (file,) = set((tmp_path / "table").glob(emptied)) - synced
+        file.write_bytes(b"")
+    assert write(tmp_path, spark.range(1, 2), 1) == (1 if emptied else 0)
+    assert delta_column(tmp_path / "table", "id") == [0, 1]
+
+
+def test_new_columns_are_added_old_days_go_and_other_changes_are_refused(serve_pipeline, verb, tmp_path):
+    table, today = tmp_path / "table", datetime.now(UTC).date()
+    schema = "n INT, day DATE, kind STRING, at TIMESTAMP, e STRUCT<a: INT>"
+    sql = "SELECT * EXCEPT (key, value, topic, offset, timestamp, priority, route_key) FROM messages"
+    to = {"Delta": str(table), "PartitionBy": ["kind", "day"], "Keep": "1w"}
+    daemon = serve_pipeline({"History": {"Size": 9}}, Schema=schema, Sql=sql, To=to)
+    old = {"n": 0, "day": str(today - timedelta(days=9))}
+    kept = {"n": 1, "day": str(today - timedelta(days=5)), "kind": "a/b %41", "at": "2030-01-02T03:04:05Z"}
+    put(daemon, old, kept, {"n": 2})
+    verb(daemon, "pipeline", "run", "--once")
+
+    forget_the_last_commit(daemon)
+    edit(daemon, Schema=schema.replace("a: INT>", "a: INT, b: INT>, m INT"))
+    put(daemon, {"n": 3, "day": str(today), "m": 4, "e": {"b": 5}})
+    assert verb(daemon, "pipeline", "run", "--once").endswith(" 1 written\n")
+    first, _, last = DeltaTable(table).to_pyarrow_dataset().to_table().sort_by("n").to_pylist()
+    assert (first["kind"], first["day"], first["m"]) == ("a/b %41", date.fromisoformat(kept["day"]), None)
+    assert (first["at"], last["m"], last["e"]) == (datetime.fromisoformat(kept["at"]), 4, {"a": None, "b": 5})
+
+    edit(daemon, Schema=schema.replace("n INT", "n STRING"))
+    said = verb(daemon, "pipeline", "check", exit_code=2)
+    assert "column 'n' was int, and is now string; column 'e.b' is gone" in said
+    edit(daemon, To={"Parquet": str(table)})
+    assert "is a Delta table" in verb(daemon, "pipeline", "check", exit_code=2)
