@@ -12,6 +12,7 @@ from ppmq.cluster.handshake import LinkFailed, Preamble
 from ppmq.cluster.leader_link import LeaderLink
 from ppmq.cluster.leader_route import LeaderRoute
 from ppmq.daemon.logs import log
+from ppmq.daemon.net import descriptors
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer, Receiver
@@ -231,6 +232,9 @@ class Relay(_Side):
     async def _find_leader(self) -> None:
         route, pause_s = self._relays.route, _FIRST_PAUSE_S
         while not route.is_local():
+            if not descriptors.has_spare(self._relays.shared.connection_limits.reserved_descriptors, True):
+                self._refuse("this node has no file descriptor to spare; raise its limit (ulimit -n)")
+                return
             link = LeaderLink(self._relays.shared.connection_limits.limits)
             try:
                 await route.dial(link, self._preamble)

@@ -18,8 +18,6 @@ _RETRY_WAITING_S = 0.02
 _RELOAD_S = 0.5  # After a failure, the tries to load the engine are this far apart.
 _FIRST_RELOAD_S = 1.0  # Frames wait this long for the first try, before they are refused.
 _RECLAIM_S = 1.0
-# However long it takes to hear every source once, no more than this counts towards clients' deadlines.
-_UNHEARD_NS = 100_000_000
 
 
 class WorkSource(Protocol):
@@ -66,7 +64,8 @@ class EngineLoop:
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.clock = clock or ListeningClock()
-        self.share: FairShare[WorkSource] = FairShare(self.clock.real_ns)
+        self.share: FairShare[WorkSource] = FairShare(self.clock)
+        self.busy_since_ns = 0  # While a turn or the reclaiming of space runs, this is when it began.
         self.settings = settings
         self.sources: dict[WorkSource, None] = {}
         self.engine: Engine | None = None
@@ -79,8 +78,6 @@ class EngineLoop:
         self._reopening: Future[None] | None = None
         self._reloads = 0  # This counts the tries to reload since a running engine last failed.
         self._active: dict[WorkSource, None] = {}
-        # A crowded turn had no time for these, and they have not been served since.
-        self._unheard: set[WorkSource] = set()
         # The last commit answered these, so they may be about to send more.
         self._served: dict[WorkSource, None] = {}
         self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
@@ -127,7 +124,9 @@ class EngineLoop:
     def retry_waiting(self) -> None:
         self._retry = None
         if self._waiting:
-            self._active = self._active | self._waiting if self._unheard else self._waiting | self._active
+            self._active = (
+                self._active | self._waiting if self.share.is_crowded else self._waiting | self._active
+            )
             self.wake()
 
     def is_idle(self) -> bool:
@@ -161,8 +160,8 @@ class EngineLoop:
     def _turn(self) -> None:
         self._soon = False
         active, self._active, clock = self._active, {}, self.clock
-        if not self._unheard:
-            clock.stop_listening(_UNHEARD_NS)
+        clock.stop_listening()
+        self.busy_since_ns = clock.real_ns()
 
         def send_replies() -> None:
             clock.discount()
@@ -184,6 +183,7 @@ class EngineLoop:
             self._discard_engine(error)
             return
         finally:
+            self.busy_since_ns = 0
             clock.discount()
         if engine is None:
             if self._store:
@@ -199,28 +199,21 @@ class EngineLoop:
     def _work(self, active: dict[WorkSource, None], engine: Engine | None) -> dict[WorkSource, None]:
         """Serve as many sources as fit in a turn, and return those. The rest come first in the next."""
         share = self.share
-        if len(active) > 1:
-            served = share.serve(active, lambda source: source.work(engine))
-            if len(served) < len(active):
-                self._postpone(active, served)
+        if len(active) > 1 or share.is_crowded:
+            active, rest = share.serve(active, lambda source: source.work(engine))
+            if rest:
+                self._active = rest | self._active
+                self.wake()
                 if engine:  # The clock that would time the lazy writes may stand still.
                     engine.writes.sync_all()
-                return served
+                return active
         else:
             share.begin()
             for source in active:
                 source.work(engine)
-        if self._unheard:
-            self._unheard.clear()
         if engine:
             self._join_group_commit(active, engine)
         return active
-
-    def _postpone(self, active: dict[WorkSource, None], served: dict[WorkSource, None]) -> None:
-        rest = {source: None for source in active if source not in served}
-        self._unheard = self._unheard.intersection(rest) if self._unheard else set(rest)
-        self._active = rest | self._active
-        self.wake()
 
     def _join_group_commit(self, active: dict[WorkSource, None], engine: Engine) -> None:
         """Let clients that answer our last replies share this turn's sync, and so save another."""
@@ -285,11 +278,12 @@ class EngineLoop:
         writes = self.engine.writes
         idle, self._commits_seen = writes.commits == self._commits_seen, writes.commits
         freed_bytes, writes.freed_bytes = writes.freed_bytes, 0
-        if not self._unheard:
-            self.clock.stop_listening(0)  # A turn may follow before the sockets are read again.
+        self.clock.stop_listening(0)  # A turn may follow before the sockets are read again.
+        self.busy_since_ns = self.clock.real_ns()
         try:
             if writes.store.reclaim(freed_bytes, idle) or not idle:
                 self._reclaim_soon()
         except (StoreFailed, StoreUnusable) as error:
             self._discard_engine(error)
+        self.busy_since_ns = 0
         self.clock.discount()

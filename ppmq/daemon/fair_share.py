@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Generic, Protocol, TypeVar
 
+from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.protocol.limits import MIB
 
 # A stretch has two halves, and each ends after this much time or this many bytes.
@@ -24,19 +25,30 @@ class FairShare(Generic[_Source]):
     The second serves those with the least to do, so a small request does not queue behind a crowd.
     """
 
-    def __init__(self, now_ns: Callable[[], int]) -> None:
-        self._now_ns = now_ns
+    def __init__(self, clock: ListeningClock) -> None:
+        self._clock, self._now_ns = clock, clock.real_ns
+        self.is_crowded = False  # The last stretch left some unserved.
         self.until_ns = 0  # Whoever is being served should stop at this time.
         self._left_bytes = 0
 
-    def serve(self, waiting: Collection[_Source], work: Callable[[_Source], int]) -> dict[_Source, None]:
-        """Serve as many as fit, and return those. `work` returns how many bytes it handled."""
+    def serve(
+        self, waiting: Collection[_Source], work: Callable[[_Source], int]
+    ) -> tuple[dict[_Source, None], dict[_Source, None]]:
+        """Serve as many as fit. Return those, and the rest, which must be among the waiting next time.
+
+        `work` returns how many bytes it handled.
+        """
         served: dict[_Source, None] = {}
+        rest: dict[_Source, None] = {}
         self._half(waiting, work, served)
         if len(served) < len(waiting):
-            rest = [source for source in waiting if source not in served]
-            self._half(sorted(rest, key=lambda source: source.backlog_bytes()), work, served)
-        return served
+            others = [source for source in waiting if source not in served]
+            self._half(sorted(others, key=lambda source: source.backlog_bytes()), work, served)
+            rest = {source: None for source in others if source not in served}
+        if rest or self.is_crowded:
+            self._clock.note_served(served, rest)
+            self.is_crowded = bool(rest)
+        return served, rest
 
     def begin(self) -> None:
         self.until_ns, self._left_bytes = self._now_ns() + HALF_NS, HALF_BYTES

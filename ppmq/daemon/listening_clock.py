@@ -2,10 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ppmq.engine.core.scheduler import Clock
 from ppmq.protocol.limits import SECOND_NS
+
+# However long it takes to hear every client once, no more than this counts towards their deadlines.
+_COUNTED_NS = SECOND_NS // 10
+_LATELY_NS = 10 * SECOND_NS
 
 
 class ListeningClock:
@@ -17,7 +21,10 @@ class ListeningClock:
     def __init__(self, real: Clock = time) -> None:
         self.time_ns, self.real_ns = real.time_ns, real.monotonic_ns
         self._lost_ns = 0
-        self._counts_until_ns = 0  # This is in real time.
+        self._counts_until_ns = 0  # This and the next are in real time.
+        self._stalled_ns: int | None = None
+        self._postponed: set[object] = set()  # These have work for which there was no time yet.
+        self._unheard: set[object] = set()  # These have been postponed since before the clock last ran.
 
     def monotonic_ns(self) -> int:
         return self.real_ns() - self._lost_ns
@@ -25,15 +32,31 @@ class ListeningClock:
     def now_s(self) -> float:
         return self.monotonic_ns() / SECOND_NS
 
-    def stop_listening(self, counted_ns: int) -> None:
-        """Note that clients go unheard from now on. The first `counted_ns` of that still count."""
-        self._counts_until_ns = self.real_ns() + counted_ns
+    def stop_listening(self, counted_ns: int = _COUNTED_NS) -> None:
+        """Note that clients go unheard from now on. The first `counted_ns` of that still count.
+
+        Under a crowd, that is granted once for each round in which all have been served.
+        """
+        if not self._unheard:
+            self._counts_until_ns = self.real_ns() + counted_ns
+            if self._postponed:
+                self._unheard = self._postponed.copy()
 
     def discount(self) -> None:
         """Leave out the time since `stop_listening` that does not count."""
         if (now_ns := self.real_ns()) > self._counts_until_ns:
+            if now_ns - self._counts_until_ns > _COUNTED_NS:
+                self._stalled_ns = now_ns
             self._lost_ns += now_ns - self._counts_until_ns
             self._counts_until_ns = now_ns
+
+    def note_served(self, served: Iterable[object], postponed: Iterable[object]) -> None:
+        self._postponed.difference_update(served)
+        self._unheard.difference_update(served)
+        self._postponed.update(postponed)
+
+    def has_stalled_lately(self) -> bool:
+        return self._stalled_ns is not None and self.real_ns() - self._stalled_ns < _LATELY_NS
 
 
 class ClientDeadline:

@@ -23,12 +23,14 @@ from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.internal_request import InternalRequest
 from ppmq.daemon.logs import log, repeats
 from ppmq.daemon.native.connection import NativeConnection
-from ppmq.daemon.net import unix_socket
+from ppmq.daemon.net import descriptors, unix_socket
+from ppmq.daemon.net.acceptor import Acceptor
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.layer import Receiver
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.push.subscriber import PushSubscriber
+from ppmq.daemon.watchdog import WatchdogThread
 from ppmq.engine.core.host import ConfigReload
 from ppmq.protocol.errors import Error
 from ppmq.protocol.frames import Frame
@@ -76,6 +78,8 @@ async def _run(
     daemon = make()
     settings = daemon.engine_loop.settings
     with closing(daemon.connections.authenticator), closing(daemon), ExitStack() as held:
+        if watchdog_s := systemd.watchdog_interval_s():
+            held.enter_context(closing(WatchdogThread(daemon.engine_loop, watchdog_s))).start()
         # The network listeners come first, so that once the socket file is there, every listener is.
         servers = [server for opener in (_listen_on_tcp, *openers) for server in await opener(daemon)]
         listeners = inherited or [
@@ -101,13 +105,14 @@ class Daemon:
     ) -> None:
         self._store, self._config = store, config
         self._loop = cast(uvloop.Loop, asyncio.get_running_loop())
-        self._started_s = time.monotonic()
+        self._started_s = self._awake_s = time.monotonic()
         self._stop = asyncio.Event()
         self._failure: Exception | None = None
         self._pushed: dict[str, PushSubscriber] = {}
         self.budget = BufferBudget(settings.limits)
         self.engine_loop = EngineLoop(store, settings, self, self._fail)
         self.connections = Connections(self.engine_loop, self.budget, authenticator)
+        self.connections.connection_limits.reserved_descriptors = descriptors.reserved_for(settings)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(stop_signal, self._stop.set)
         self._loop.add_signal_handler(signal.SIGHUP, reloads.on_hangup, self.engine_loop)
@@ -116,18 +121,16 @@ class Daemon:
         self, listeners: list[socket.socket], network_servers: list[asyncio.AbstractServer]
     ) -> None:
         settings = self.engine_loop.settings
-        servers = network_servers + [
-            # The loop gets a copy, so that closing the server leaves the socket and its file to their owner.
-            await self._loop.create_unix_server(
-                lambda: cast(
-                    NativeConnection, self.receive("unix", lambda: NativeConnection(self.connections))
-                ),
-                sock=listener.dup(),
-                backlog=socket.SOMAXCONN,
-                cleanup_socket=False,  # type: ignore[call-arg]  # uvloop's stubs lack this argument.
-            )
-            for listener in listeners
-        ]
+        limits = self.connections.connection_limits
+
+        def accept() -> NativeConnection:
+            return cast(NativeConnection, self.receive("unix", lambda: NativeConnection(self.connections)))
+
+        # The acceptor gets copies, so that closing it leaves the socket and its file to their owner.
+        copies = [listener.dup() for listener in listeners]
+        servers = [*network_servers, Acceptor(copies, accept, limits, speaks_frames=True)]
+        if (most := descriptors.ceiling(limits.reserved_descriptors)) < settings.limits.connections:
+            log.warning("the limit on open files allows under %d connections; raise ulimit -n", most)
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
         log.info("serving on %s, with data in %s", settings.server_socket, data_location(settings))
@@ -163,6 +166,10 @@ class Daemon:
     def unavailable_reason(self) -> str | None:
         """Return why clients are not served, or None if they are."""
         return self.engine_loop.unavailable_reason
+
+    def still_s(self) -> float:
+        """Return for how long the event loop has stood still, give or take a second."""
+        return time.monotonic() - self._awake_s
 
     async def stats_reply(self, stats: Frame, own: bool) -> bytes:
         """Return the reply to a STATS, or raise Refused.
@@ -216,6 +223,7 @@ class Daemon:
     def _apply(self, settings: Settings) -> None:
         self.engine_loop.settings = settings
         self.connections.connection_limits.limits = settings.limits
+        self.connections.connection_limits.reserved_descriptors = descriptors.reserved_for(settings)
         self.budget.set_limits(settings.limits)
         if self._store:
             self._store.set_limits(settings.max_disk_bytes, settings.min_free_bytes)
@@ -232,6 +240,7 @@ class Daemon:
             if watchdog_s:
                 systemd.notify("WATCHDOG=1")
             await asyncio.sleep(min(watchdog_s or 1, 1))
+            self._awake_s = time.monotonic()
             if clock.now_s() - ticked_s >= _TICK_S:
                 ticked_s = clock.now_s()
                 self.budget.tick()

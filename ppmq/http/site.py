@@ -18,6 +18,7 @@ from ppmq.daemon.server import Daemon
 from ppmq.http import monitoring
 from ppmq.http.connection import HttpConnection, upgrade
 from ppmq.http.guard import Guard
+from ppmq.http.health import HealthThread, health
 from ppmq.http.websocket import WebSocket
 
 DAEMON = web.AppKey("daemon", Daemon)
@@ -43,9 +44,12 @@ async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.Abstract
     await runner.setup()
     handler = runner.server
     assert handler
-    return await open_listener(
-        "Http", listener, shared.authenticator, shared.connection_limits, lambda: HttpConnection(handler())
-    )
+
+    def protocol() -> HttpConnection:
+        return HttpConnection(handler())
+
+    acceptor = await open_listener("Http", listener, shared.authenticator, shared.connection_limits, protocol)
+    return HealthThread(daemon, acceptor, partial(shared.authenticator.tls_context, listener), protocol)
 
 
 @web.middleware
@@ -61,9 +65,8 @@ async def _one_request(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 async def _health(request: web.Request) -> web.Response:
-    if unavailable_reason := request.app[DAEMON].unavailable_reason():
-        raise web.HTTPServiceUnavailable(text=f"{unavailable_reason}\n")
-    return web.Response(text="ok\n")
+    status, text = health(request.app[DAEMON])
+    return web.Response(status=status, text=text)
 
 
 async def _frames(request: web.Request) -> web.WebSocketResponse:

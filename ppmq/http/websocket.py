@@ -5,6 +5,7 @@ hands over each piece, so the limits on frames, the byte budget and back-pressur
 """
 
 import asyncio
+import struct
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
@@ -14,6 +15,8 @@ from ppmq.protocol.limits import KIB
 
 _READ_BYTES = 16 * KIB
 _TURN_MESSAGES = 128  # After a read with more messages than this, other connections get their turn.
+_LARGE_BYTES = 64 * KIB  # From this size on, the header of a message has eight bytes for its length.
+_LARGE_HEADER = struct.Struct(">BBQ")
 _PINGS = 4  # A client that leaves this many pings unanswered counts as dead.
 
 
@@ -71,8 +74,21 @@ class WebSocket(Layer):
 
     def write(self, data: Data | bytearray) -> None:
         """Send the data as one binary message, or else each of its whole lines as a text message."""
-        messages = [bytes(data)] if self._binary else str(data, "utf-8").split("\n")[:-1]
-        self.below.write(b"".join(map(self._codec.send_data, messages)))
+        data, small, start = bytes(data), list[bytes | bytearray](), 0
+        while start < len(data):
+            stop = len(data) if self._binary else data.index(b"\n", start)
+            if stop - start < _LARGE_BYTES:
+                message = data[start:stop]
+                small.append(self._codec.send_data(message if self._binary else message.decode()))
+            else:
+                # wsproto would copy the message for each of its clients.
+                opcode = Opcode.BINARY if self._binary else Opcode.TEXT
+                self.below.write(b"".join([*small, _LARGE_HEADER.pack(0x80 | opcode, 127, stop - start)]))
+                self.below.write(memoryview(data)[start:stop])
+                small.clear()
+            start = stop + 1
+        if small:
+            self.below.write(b"".join(small))
 
     def close(self) -> None:
         self._close(CloseReason.NORMAL_CLOSURE)

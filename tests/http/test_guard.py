@@ -45,13 +45,14 @@ def run_against_page(script, **config):
                 return await response.text() if response.ok else response.status
 
         pages = web.Server(page)
-        async with await open_listener(
+        server = await open_listener(
             "Http",
             listener,
             authenticator,
             ConnectionLimits(settings.limits, ListeningClock()),
             lambda: HttpConnection(pages()),
-        ):
+        )
+        with closing(server):
             await script(get, authenticator, settings)
 
     with closing(Authenticator(settings)) as authenticator:

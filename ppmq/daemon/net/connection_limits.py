@@ -7,12 +7,15 @@ All others wait: they shake hands, make an HTTP request, or have yet to log in.
 from collections.abc import Callable
 
 from ppmq.daemon.listening_clock import ClientDeadline, ListeningClock
+from ppmq.daemon.net.read_queue import ReadQueue
 from ppmq.protocol.limits import Limits
 
 
 class ConnectionLimits:
     def __init__(self, limits: Limits, clock: ListeningClock) -> None:
         self.limits, self.clock = limits, clock
+        self.reserved_descriptors = 0  # Connections leave this many to the rest of the daemon.
+        self.reads = ReadQueue(clock)
         self.known: set[ConnectionSlot] = set()
         self.anonymous: set[ConnectionSlot] = set()
         # These are grouped by host, with the oldest first.

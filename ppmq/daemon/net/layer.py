@@ -1,7 +1,8 @@
 """Defines the layers between a network socket and the protocol that it carries, such as TLS or WebSocket.
 
-A layer hands up all that it can at once, even while reading is paused, and hands down all that is written.
-So it keeps no buffer that the byte budget does not know of, and the socket's back-pressure is everyone's.
+A layer hands up all that it can at once, even while reading is paused, and counts what it has yet to hand
+down in its write buffer. So it keeps no buffer that the byte budget does not know of, and the socket's
+back-pressure is everyone's.
 """
 
 import asyncio

@@ -15,6 +15,7 @@ from ppmq.protocol.limits import KIB
 
 _LINGER_S = 2.0
 _DISCARDED = memoryview(bytearray(64 * KIB))
+_POSTPONED_BYTES = 8 * KIB
 # With these settings, the kernel notices a dead host within two minutes.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 
@@ -39,14 +40,16 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
     def __init__(self, above: Receiver, connection_limits: ConnectionLimits) -> None:
         super().__init__(above)
         self._connection_limits = connection_limits
-        self._buffer = _DISCARDED
-        self._ended = self._closing = False
+        self._buffer, self._has_time = _DISCARDED, True
+        self._ended = self._closing = self._paused = False
+        self._postponed = b""  # This was read when there was no time for it. No more is read until there is.
         self._timers: list[ClientDeadline] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.below = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option, value in _KEEPALIVE.items():
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
         self._slot = ConnectionSlot(
@@ -58,13 +61,32 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._buffer = _DISCARDED if self._closing else self.above.get_buffer(sizehint)
-        return self._buffer
+        self._has_time = self._connection_limits.reads.has_time()
+        return self._buffer if self._has_time else self._buffer[:_POSTPONED_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if not self._closing:
+        if self._closing:
+            return
+        if self._has_time and not self._postponed:
             self.above.data_received(self._buffer[:nbytes])
+        elif nbytes:
+            self._postponed += self._buffer[:nbytes]
+            self.below.pause_reading()
+            self._connection_limits.reads.postpone(self)
+
+    def backlog_bytes(self) -> int:
+        return len(self._postponed)
+
+    def pass_on_postponed(self) -> int:
+        data, self._postponed = self._postponed, b""
+        if data and not self._closing:
+            self.above.data_received(data)
+            if not self._paused:
+                self.resume_reading()
+        return len(data)
 
     def eof_received(self) -> bool:
+        self.pass_on_postponed()
         self._ended = True
         if not self._closing:
             self.above.eof_received()
@@ -72,6 +94,8 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if not self._slot.is_waiting():
+            self.pass_on_postponed()
         closing, self._closing = self._closing, True
         if exc and not closing and not self._slot.is_waiting():
             read_rest(self.below, self.above)
@@ -101,11 +125,13 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
         return self._closing or self.below.is_closing()
 
     def pause_reading(self) -> None:
+        self._paused = True
         if not (self.is_closing() or self._ended):
             self.below.pause_reading()
 
     def resume_reading(self) -> None:
-        if not (self.is_closing() or self._ended):
+        self._paused = False
+        if not (self.is_closing() or self._ended or self._postponed):
             self.below.resume_reading()
 
     @property

@@ -6,6 +6,7 @@ decrypt when the client leaves, it cannot answer after a half-close, and it hide
 
 import asyncio
 import ssl
+from collections import deque
 from contextlib import suppress
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from ppmq.protocol.limits import KIB
 
 # OpenSSL's memory buffer (a BIO) never shrinks, so it is given only this much at a time.
 _RECORD_BYTES = 16 * KIB
+_WRITE_BYTES = 2 * _RECORD_BYTES
 _SMALL_READ = memoryview(bytearray(_RECORD_BYTES))
 
 
@@ -26,11 +28,16 @@ class Tls(Layer):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, server)
         # This is set once the handshake is done, and the layer above knows of the connection.
         self._open = False
-        self._ended = False
+        self._ended = self._blocked = self._closing = self._is_resuming = False
+        # A server encrypts only as fast as its client reads, so a frame for many clients is in memory once.
+        self._unsent: deque[memoryview] = deque()
+        self._unsent_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.below = cast(asyncio.Transport, transport)
-        if not self._tls.server_side:
+        if self._open:  # Another thread has done the handshake.
+            self.above.connection_made(self)
+        elif not self._tls.server_side:
             self._decrypt()
             self._flush()
 
@@ -63,29 +70,42 @@ class Tls(Layer):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._unsent.clear()
+        self._unsent_bytes = 0
         if self._open:
             self.above.connection_lost(exc)
 
     def pause_writing(self) -> None:
-        if self._open:
+        was_blocked, self._blocked = self._blocked, True
+        if self._open and not (was_blocked or self._is_resuming):
             self.above.pause_writing()
 
     def resume_writing(self) -> None:
-        if self._open:
+        self._blocked, self._is_resuming = False, True
+        self._encrypt()
+        self._is_resuming = False
+        if self._closing:
+            self.close()
+        elif self._open and not self._blocked:
             self.above.resume_writing()
 
     def write(self, data: Data | bytearray) -> None:
-        if self.is_closing():
-            return
-        view, records = memoryview(data), []
-        for start in range(0, len(view), _RECORD_BYTES):
-            self._tls.write(view[start : start + _RECORD_BYTES])
-            records.append(self._outgoing.read())
-        self.below.write(b"".join(records))
+        if data and not self.is_closing():
+            view = memoryview(data)
+            self._unsent.append(view if view.readonly else memoryview(bytes(view)))
+            self._unsent_bytes += len(view)
+            self._encrypt()
+
+    def get_write_buffer_size(self) -> int:
+        return self._unsent_bytes + self.below.get_write_buffer_size()
+
+    def is_closing(self) -> bool:
+        return self._closing or self.below.is_closing()
 
     def close(self) -> None:
-        if not self.is_closing():
-            self._ended = True
+        """Close once all is written. Whoever cannot wait for that aborts."""
+        self._ended = self._closing = True
+        if not (self._unsent or self.below.is_closing()):
             with suppress(ssl.SSLError):  # `unwrap` wants the client's close_notify, which need not come.
                 self._tls.unwrap()
             self._flush()
@@ -93,6 +113,19 @@ class Tls(Layer):
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return self._tls.context if name == "sslcontext" else super().get_extra_info(name, default)
+
+    def _encrypt(self) -> None:
+        unsent = self._unsent
+        while unsent and not (self._blocked and self._tls.server_side) and not self.below.is_closing():
+            records, size_bytes = [], 0
+            while unsent and size_bytes < _WRITE_BYTES:
+                view = unsent.popleft()
+                if len(view) > _RECORD_BYTES:
+                    unsent.appendleft(view[_RECORD_BYTES:])
+                size_bytes += self._tls.write(view[:_RECORD_BYTES])
+                records.append(self._outgoing.read())
+            self._unsent_bytes -= size_bytes
+            self.below.write(b"".join(records))
 
     def _decrypt(self) -> None:
         with suppress(ssl.SSLWantReadError):
