@@ -32,12 +32,11 @@ class LinkFailed(Error):
 class Preamble(Struct, frozen=True):
     node: str
     leader: str  # The follower means to reach the node of this name.
-    # With "health" or "stats", the link carries a question of the node itself, and no client.
-    kind: ListenerKind | Literal["health", "stats"] = field(name="way")
+    # With "health" the link only asks how the leader is. With "request" it carries one HTTP request's frame.
+    kind: ListenerKind | Literal["health", "request"] = field(name="way")
     host: str = ""
     credentials: tuple[int, int, str] | None = None  # A Unix client has a pid, a uid and an account name.
     mqtt: MqttSettings | None = None
-    frame: bytes = b""  # With "stats", this is the STATS frame.
     # The address is signed too, so that whoever plants one in etcd cannot pass the proof on to the leader.
     dialled: str = ""
 

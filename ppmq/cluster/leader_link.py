@@ -26,7 +26,7 @@ from ppmq.daemon.net.tls import Tls
 from ppmq.protocol.limits import KIB, MIB, Limits
 
 _READ = memoryview(bytearray(16 * KIB))
-_ANSWER_BYTES = 64 * MIB  # The largest answer is a reply to STATS.
+_ANSWER_BYTES = MIB
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
@@ -104,6 +104,14 @@ class LeaderLink:
             successor.data_received(self._take(len(self._input)))
         if self._ended:
             successor.eof_received()
+
+    async def exchange(self, request: bytes) -> bytes:
+        """Send a whole request, and return all that the leader says until it closes the link."""
+        assert self.top
+        self.top.write(request)
+        while not self._ended:
+            await self._wait("")
+        return self._take(len(self._input))
 
     def write_eof(self) -> None:
         assert self._socket_layer

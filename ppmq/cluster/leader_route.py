@@ -64,15 +64,18 @@ class LeaderRoute:
             cause = str(failure)
         raise LinkFailed(f"the leader, {leader.name} at {leader.address}: {cause}")
 
-    async def ask(self, question: Preamble) -> bytes:
-        """Return the leader's reply to a question of this node, or raise LinkFailed."""
+    async def ask(self, question: Preamble, request: bytes = b"") -> bytes:
+        """Return the leader's reply to a question, or to a request that follows it. Or raise LinkFailed."""
         own = LeaderLink(self._engine_loop.settings.limits)
         try:
             answer = await self.dial(own, question)
+            self.confirmed = max(self.confirmed, answer.confirmed)
+            async with asyncio.timeout(self.timeout_s):
+                return await own.exchange(request) if request else answer.reply
+        except TimeoutError:
+            raise LinkFailed(f"the leader gave no answer within {self.timeout_s}s") from None
         finally:
             own.abort()
-        self.confirmed = max(self.confirmed, answer.confirmed)
-        return answer.reply
 
     async def _probe(self) -> None:
         """Keep asking the leader how it is, for /healthz.

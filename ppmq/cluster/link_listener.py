@@ -27,7 +27,7 @@ _HELLO_BYTES = len(MAGIC) + NONCE_BYTES
 class LinkAcceptor(Protocol):
     secret: bytes
 
-    def accept_link(self, preamble: Preamble) -> "RelayedConnection | Answer | asyncio.Task[Answer]":
+    def accept_link(self, preamble: Preamble) -> "RelayedConnection | Answer":
         """Take the client that a link carries, or else answer, after which the link ends."""
 
 
@@ -90,22 +90,14 @@ class LinkSniffer:
         if self._signer is None or len(signed) < signed_bytes(signed):
             return
         signer, self._asked = self._signer, True
-
-        def answer(last: Answer) -> None:
-            below.write(signer.sign(last))
-            below.close()
-
         outcome = self._node.accept_link(signer.verify(signed, Preamble))
         if isinstance(outcome, Answer):
-            answer(outcome)
-        elif isinstance(outcome, RelayedConnection):
+            below.write(signer.sign(outcome))
+            below.close()
+        else:
             below.write(signer.sign(Answer()))
             below.above = outcome
             outcome.connection_made(below)
-        else:
-            outcome.add_done_callback(
-                lambda done: below.close() if done.cancelled() else answer(done.result())
-            )
 
 
 class RelayedConnection(Layer):

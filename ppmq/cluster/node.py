@@ -12,7 +12,8 @@ from pathlib import Path
 from msgspec import json, structs
 
 from ppmq.cluster.election import Election, Member, View
-from ppmq.cluster.handshake import Answer, LinkFailed, Preamble
+from ppmq.cluster.forwarding import ForwardedRequest, forward
+from ppmq.cluster.handshake import Answer, Preamble
 from ppmq.cluster.leader_link import tls_context
 from ppmq.cluster.leader_route import LeaderRoute
 from ppmq.cluster.link_listener import LinkSniffer, RelayedConnection
@@ -22,13 +23,13 @@ from ppmq.config.listeners import MqttSettings
 from ppmq.config.settings import Settings
 from ppmq.daemon import reloads
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.internal_request import Caller
 from ppmq.daemon.logs import log
 from ppmq.daemon.mqtt.connection import MqttConnection
 from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net.layer import Receiver
 from ppmq.daemon.server import Daemon, ListenerKind
 from ppmq.http.site import websocket
-from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.frames import Frame
 from ppmq.storage.interface import Store, StoreFailed, StoreTaken
 from ppmq.storage.opening import database_of, open_store
@@ -104,17 +105,17 @@ class Node(Daemon):
     def unavailable_reason(self) -> str | None:
         return self._route.unavailable_reason()
 
-    async def stats_reply(self, stats: Frame, own: bool) -> bytes:
-        if self.engine_loop.engine:
-            return await super().stats_reply(stats, own)
-        if own:
-            return json.encode({"cluster": self._report()})
-        try:
-            return await self._route.ask(Preamble(self._cluster.node, "", "stats", frame=json.encode(stats)))
-        except LinkFailed as failure:
-            raise Refused(Code.UNAVAILABLE, str(failure)) from None
+    async def ask(self, frame: Frame, caller: Caller, frame_bytes: int = 0) -> bytes:
+        if self._store:
+            return await super().ask(frame, caller, frame_bytes)
+        return await forward(self._route, self._cluster.node, frame, caller, frame_bytes)
 
-    def accept_link(self, preamble: Preamble) -> RelayedConnection | Answer | asyncio.Task[Answer]:
+    async def own_stats(self, stats: Frame) -> bytes:
+        if self.engine_loop.engine:
+            return await super().own_stats(stats)
+        return json.encode({"cluster": self._report()})
+
+    def accept_link(self, preamble: Preamble) -> RelayedConnection | Answer:
         shared, mqtt = self.connections, preamble.mqtt
         if (preamble.leader, preamble.dialled) != (self._cluster.node, self._cluster.advertise):
             return Answer(f"that leads to {self._cluster.node}, which advertises {self._cluster.advertise}")
@@ -126,19 +127,13 @@ class Node(Daemon):
                     reply=(self.engine_loop.unavailable_reason or "").encode(),
                     confirmed=self._count_commits(),
                 )
-            case "stats":
-                return asyncio.create_task(self._answer(json.decode(preamble.frame, type=Frame)))
+            case "request":
+                protocol: Receiver = ForwardedRequest(self)
             case "/ws" | "/mqtt":
-                protocol: Receiver = websocket(shared, mqtt)
+                protocol = websocket(shared, mqtt)
             case _:
                 protocol = MqttConnection(shared, mqtt) if mqtt else NativeConnection(shared)
         return RelayedConnection(protocol, preamble, self._relayed)
-
-    async def _answer(self, stats: Frame) -> Answer:
-        try:
-            return Answer(reply=await super().stats_reply(stats, True))
-        except Refused as refusal:
-            return Answer(refusal.message)
 
     # The engine calls these, as its host.
 

@@ -1,21 +1,31 @@
-"""Runs the commands that the daemon gives itself, for SIGHUP, /metrics and the status page."""
+"""Runs the commands that come by no connection of frames: those of SIGHUP and of HTTP requests."""
 
 import asyncio
 
+from msgspec import Struct
+
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.engine.commands.request import LongReply, Reply
+from ppmq.engine.core.access import EVERYTHING, Access
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
+from ppmq.engine.publish.capacity import NeverFits
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.frames import Frame
 
 
-class InternalRequest:
-    """Passes one frame, with all rights, through the engine's turns. Awaiting `reply` may raise Refused."""
+class Caller(Struct, frozen=True):
+    peer: str = ""  # This is the client's host, or whatever else an operator should be shown as the cause.
+    access: Access = EVERYTHING
 
-    def __init__(self, engine_loop: EngineLoop, frame: Frame, cause: str = "") -> None:
+
+class InternalRequest:
+    """Passes one frame through the engine's turns. Awaiting `reply` may raise Refused."""
+
+    def __init__(self, engine_loop: EngineLoop, frame: Frame, caller: Caller, frame_bytes: int = 0) -> None:
         self.reply: asyncio.Future[Reply] = engine_loop.loop.create_future()
-        self._engine_loop, self._frame, self._cause = engine_loop, frame, cause
+        self._engine_loop, self._caller = engine_loop, caller
+        self._frame, self._frame_bytes = frame, frame_bytes
         self._running: LongReply | None = None
         self._outcome: Reply | Refused | None = None
         engine_loop.sources[self] = None
@@ -29,25 +39,28 @@ class InternalRequest:
     def work(self, engine: Engine | None) -> int:
         if self._outcome is not None:
             return 0
+        taken_bytes = self.backlog_bytes()
         if engine is None:
             self.recover()
         elif self._running:
             self._outcome = engine.resume(self._running)
         else:
-            client = Client(self)
-            client.peer = self._cause
+            client = Client(self, self._caller.access)
+            client.peer = self._caller.peer
             try:
-                reply = engine.handle(client, self._frame, 0)
+                reply = engine.handle(client, self._frame, self._frame_bytes)
             except Refused as refusal:
-                self._outcome = refusal
-                return 0
+                # HTTP clients retry `queue_full` for ever.
+                is_hopeless = isinstance(refusal, NeverFits)
+                self._outcome = Refused(Code.TOO_LARGE, refusal.message) if is_hopeless else refusal
+                return taken_bytes
             if not isinstance(reply, dict):
                 self._running = reply
             self._outcome = reply if isinstance(reply, dict) else engine.resume(reply)
-        return 0
+        return taken_bytes
 
     def backlog_bytes(self) -> int:
-        return 0
+        return self._frame_bytes if self._outcome is None and self._running is None else 0
 
     def poll_socket(self) -> bool:
         return False

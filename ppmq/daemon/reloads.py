@@ -10,7 +10,7 @@ from ppmq.config.loading import ConfigError, load
 from ppmq.config.settings import Settings
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
-from ppmq.daemon.internal_request import InternalRequest
+from ppmq.daemon.internal_request import Caller, InternalRequest
 from ppmq.daemon.logs import log
 from ppmq.engine.commands.request import Reply
 from ppmq.engine.core.client import Client
@@ -56,4 +56,4 @@ def on_hangup(engine_loop: EngineLoop) -> None:
         if refusal := reply.exception():
             log.error("the config was not reloaded: %s", refusal)
 
-    InternalRequest(engine_loop, Frame(command="RELOAD"), "SIGHUP").reply.add_done_callback(report)
+    InternalRequest(engine_loop, Frame(command="RELOAD"), Caller("SIGHUP")).reply.add_done_callback(report)

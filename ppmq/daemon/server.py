@@ -20,7 +20,7 @@ from ppmq.config.settings import Settings, SubscriberSettings
 from ppmq.daemon import reloads, systemd
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
-from ppmq.daemon.internal_request import InternalRequest
+from ppmq.daemon.internal_request import Caller, InternalRequest
 from ppmq.daemon.logs import log, repeats
 from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net import descriptors, unix_socket
@@ -171,12 +171,13 @@ class Daemon:
         """Return for how long the event loop has stood still, give or take a second."""
         return time.monotonic() - self._awake_s
 
-    async def stats_reply(self, stats: Frame, own: bool) -> bytes:
-        """Return the reply to a STATS, or raise Refused.
+    async def ask(self, frame: Frame, caller: Caller, frame_bytes: int = 0) -> bytes:
+        """Return the reply to a frame, as JSON, or raise Refused. A follower asks its leader."""
+        return json.encode(await InternalRequest(self.engine_loop, frame, caller, frame_bytes).reply)
 
-        If `own` is set, a follower does not ask its leader.
-        """
-        return json.encode(await InternalRequest(self.engine_loop, stats).reply)
+    async def own_stats(self, stats: Frame) -> bytes:
+        """Return the reply to a STATS as far as this daemon itself knows it, or raise Refused."""
+        return await self.ask(stats, Caller())
 
     # The engine calls these, as its host.
 

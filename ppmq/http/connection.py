@@ -1,9 +1,11 @@
 """Carries a connection while it speaks HTTP.
 
-That is one request, which may upgrade it to another protocol.
+That is one request, which may upgrade it to another protocol, or any number of publishes.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 from aiohttp import web
@@ -11,15 +13,47 @@ from aiohttp import web
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
-_REQUEST_BYTES = 32 * KIB  # This is enough, since no path takes a body.
-_READ = memoryview(bytearray(4 * KIB))
+_UNASKED_BYTES = 32 * KIB  # No more is read, unless a handler asks for a body.
+_HANDLER_S = 1.0  # If no handler has begun this long after the last read, no whole head of a request is left.
+_LARGE_READ = memoryview(bytearray(256 * KIB))
+_SMALL_READ = _LARGE_READ[: 4 * KIB]
 
 
 class HttpConnection(Layer):
     def __init__(self, handler: web.RequestHandler) -> None:
         super().__init__(cast(Receiver, handler))
-        self._received_bytes = 0
-        self._handed_over = False
+        self._unasked_bytes = 0
+        self._handed_over = self._publishing = self._body_wanted = self._handler_paused = False
+        self.large_reads = False
+        self._ended = self._has_published = False
+        self._last_chance: asyncio.TimerHandle | None = None
+
+    @staticmethod
+    def of(request: web.BaseRequest) -> "HttpConnection":
+        if request.transport is None:
+            raise web.HTTPBadRequest(text="the connection is closed\n")
+        return cast(HttpConnection, request.transport)
+
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        """Handle a request with a body. After it, the connection has Limits.FrameTime for the next one."""
+        self._publishing = self._has_published = True
+        if self._last_chance:
+            self._last_chance.cancel()
+        try:
+            yield
+        finally:
+            self._publishing = False
+            if not self.is_closing():
+                self.info.slot.leave()
+                self.info.slot.wait()
+                if self._ended or self._unasked_bytes > _UNASKED_BYTES:
+                    self._close_unless_published()
+
+    def want_body(self, wanted: bool) -> None:
+        """Start or stop reading beyond what any client may send unasked."""
+        self._body_wanted, self._unasked_bytes = wanted, 0
+        self._adjust_reading()
 
     def hand_over(self, successor: Receiver) -> None:
         """Give the connection to another protocol, and tell aiohttp that it is lost."""
@@ -30,18 +64,22 @@ class HttpConnection(Layer):
         successor.connection_made(below)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return _READ
+        return _LARGE_READ if self._body_wanted and self.large_reads else _SMALL_READ
 
     def data_received(self, data: Data) -> None:
-        self._received_bytes += len(data)
-        if self._received_bytes > _REQUEST_BYTES:
-            self.close()
-        else:
-            self.above.data_received(bytes(data))
+        if not self._body_wanted:
+            self._unasked_bytes += len(data)
+            if self._unasked_bytes > _UNASKED_BYTES:
+                self._adjust_reading()
+                self._close_unless_published()
+        self.above.data_received(bytes(data))
 
     def eof_received(self) -> bool:
         """A client that has sent its request still gets the response, after which aiohttp closes."""
-        if not self._received_bytes:
+        self._ended = True
+        if self._has_published:
+            self._close_unless_published()
+        elif not self._unasked_bytes:
             self.close()
         return True
 
@@ -57,10 +95,27 @@ class HttpConnection(Layer):
         return self._handed_over or self.below.is_closing()
 
     def pause_reading(self) -> None:
-        """Do nothing, since _REQUEST_BYTES bounds what is read."""
+        self._handler_paused = True
+        self._adjust_reading()
 
     def resume_reading(self) -> None:
-        """Do nothing, since reading is never paused."""
+        self._handler_paused = False
+        self._adjust_reading()
+
+    def _adjust_reading(self) -> None:
+        if self._handed_over:
+            return
+        if self._handler_paused or self._unasked_bytes > _UNASKED_BYTES:
+            self.below.pause_reading()
+        else:
+            self.below.resume_reading()
+
+    def _close_unless_published(self) -> None:
+        """Nothing more will be read, so close unless what has arrived leads to a publish."""
+        if self._last_chance:
+            self._last_chance.cancel()
+        if not self._publishing:
+            self._last_chance = asyncio.get_running_loop().call_later(_HANDLER_S, self.close)
 
 
 async def upgrade(

@@ -31,13 +31,14 @@ class Guard:
     def _origins(self) -> set[Origin]:
         return set(filter(None, map(parse_origin, self._authenticator.current(self._listener).origins)))
 
-    def check_origin(self, request: web.Request) -> None:
-        """Check the Origin of a WebSocket, since a browser lets any page open one.
+    def check_origin(self, request: web.Request, logged_in: bool = False) -> None:
+        """Check the Origin of a WebSocket or a POST, since a browser lets any page send those.
 
-        Other programs send no Origin.
+        Other programs send no Origin. "*" does not hold for a request that is `logged_in`, because a browser
+        adds the password that it remembers to the requests of any page.
         """
-        text = request.headers.get(hdrs.ORIGIN)
-        if text is None or self._open_to_all or (origin := parse_origin(text)) in self._origins:
+        text, open_to_all = request.headers.get(hdrs.ORIGIN), self._open_to_all and not logged_in
+        if text is None or open_to_all or (origin := parse_origin(text)) in self._origins:
             return
         # Even if we have no TLS, a proxy in front of us may have it.
         scheme = "https" if request.secure or not origin else origin.scheme
@@ -52,9 +53,9 @@ class Guard:
         header = request.headers.get(hdrs.AUTHORIZATION)
         if header is None:
             if self._authenticator.anonymous is None:
-                raise _unauthorized("log in with HTTP Basic")
+                raise unauthorized("log in with HTTP Basic")
             if self._may_be_rebound(request):
-                raise _unauthorized(f"log in, or add the host {quoted(request.host)} to Http.Origins")
+                raise unauthorized(f"log in, or add the host {quoted(request.host)} to Http.Origins")
             return self._authenticator.anonymous
         try:
             return await self._authenticator.log_in(
@@ -63,7 +64,7 @@ class Guard:
         except Refused as refusal:
             if refusal.code == Code.UNAVAILABLE:
                 raise web.HTTPServiceUnavailable(text=f"{refusal.message}\n") from None
-            raise _unauthorized(refusal.message) from None
+            raise unauthorized(refusal.message) from None
 
     async def monitor(self, request: web.Request) -> Access:
         """Return the rights as `access` does, and refuse the request unless they include Monitor."""
@@ -72,7 +73,7 @@ class Guard:
             return access
         if hdrs.AUTHORIZATION in request.headers:
             raise web.HTTPForbidden(text="this page needs Monitor\n")
-        raise _unauthorized("this page needs Monitor; log in with HTTP Basic")
+        raise unauthorized("this page needs Monitor; log in with HTTP Basic")
 
     def _may_be_rebound(self, request: web.Request) -> bool:
         """Return whether the request may come from DNS rebinding.
@@ -102,9 +103,9 @@ def _credentials(header: str) -> tuple[str, str]:
     except ValueError:
         scheme = ""
     if scheme.lower() != "basic":
-        raise _unauthorized("Authorization must be Basic, with user:password in UTF-8")
+        raise unauthorized("Authorization must be Basic, with user:password in UTF-8")
     return user, password
 
 
-def _unauthorized(cause: str) -> web.HTTPUnauthorized:
+def unauthorized(cause: str) -> web.HTTPUnauthorized:
     return web.HTTPUnauthorized(text=f"{cause}\n", headers=_CHALLENGE)

@@ -15,7 +15,7 @@ from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.listeners import open_listener
 from ppmq.daemon.server import Daemon
-from ppmq.http import monitoring
+from ppmq.http import monitoring, publishing
 from ppmq.http.connection import HttpConnection, upgrade
 from ppmq.http.guard import Guard
 from ppmq.http.health import HealthThread, health
@@ -35,12 +35,16 @@ async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
 
 async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.AbstractServer:
     shared = daemon.connections
-    app = web.Application(middlewares=[_one_request])
+    app = web.Application(middlewares=[_keep_only_publishers])
     app[DAEMON], app[GUARD] = daemon, Guard(listener, shared.authenticator)
     app.add_routes([web.get("/healthz", _health), web.get("/ws", _frames, allow_head=False)])
     app.add_routes([web.get("/mqtt", _mqtt, allow_head=False)])
     app.add_routes(monitoring.routes(daemon, app[GUARD]))
-    runner = web.AppRunner(app, access_log=None, auto_decompress=False, handler_cancellation=True)
+    app.add_routes(publishing.routes(daemon, app[GUARD]))
+    # The socket's own layer lingers after a refusal, without parsing the rest of the body.
+    runner = web.AppRunner(
+        app, access_log=None, auto_decompress=False, handler_cancellation=True, lingering_time=0
+    )
     await runner.setup()
     handler = runner.server
     assert handler
@@ -53,14 +57,16 @@ async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.Abstract
 
 
 @web.middleware
-async def _one_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Close after each response. A connection that was kept alive would time out in a later request."""
+async def _keep_only_publishers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Close after any response but that to a whole publish, which alone renews the connection's deadline."""
     try:
         response = await handler(request)
     except web.HTTPException as error:
         error.force_close()
         raise
-    response.force_close()
+    is_publish = request.method == "POST" and request.path.startswith("/topics/")
+    if not (is_publish and request.content.at_eof()):
+        response.force_close()
     return response
 
 

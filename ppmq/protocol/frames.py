@@ -97,7 +97,8 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     # Operations
     dry_run: bool = False
     overview: bool = False
-    redact: bool = False
+    search: str | None = None
+    sessions: Int64 | None = None
     # AUTH
     user: str | None = None
     password: str | None = None

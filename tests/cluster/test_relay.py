@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.cluster.rig import Cluster
+from tests.cluster.rig import Cluster, fetch
 from tests.http.conftest import Socket
 from tests.network_rig import EVERYONE, code, dial, logged_in, port_of, user
 from tests.rig import Peer, eventually, payloads
@@ -163,3 +163,11 @@ def test_a_follower_reloads_its_own_listeners_on_sighup(pair):
     follower.process.send_signal(signal.SIGHUP)
     eventually(lambda: "reloaded" in follower.log())
     assert [node.device().connect("").told["ReceiveMaximum"] for node in pair] == [1000, 7]
+
+
+def test_a_follower_passes_http_publishes_to_the_leader_with_the_users_rights(cluster):
+    a, b = cluster(Anonymous={"Publish": ["t/#"], "Deny": ["t/secret"], "Monitor": True}).form("ab")
+    url = f"http://{b.settings['Http']['Listen']}/topics/t"
+    assert [fetch(url + query, "x" * 500_000)[0] for query in ("", "?route_key=secret")] == [200, 401]
+    assert json.loads(b.get("/stats")[1])["topics"]["t"]["subscribers"]["s"]["ready"] == 1
+    assert payloads(a.connect().subscribe().drain()) == [json.dumps("x" * 500_000)]

@@ -43,7 +43,6 @@ def test_an_errors_text_goes_only_to_those_who_may_read_all_of_the_pipelines_top
     for rights in ({}, {"subscribe": ("t/#",)}, {"subscribe": ("#",), "deny": ("u/x",)}, {"admin": True}):
         health, trouble = seen(harness.connect(Access("ann", monitor=True, **rights)))
         assert (health["error"], trouble) == (None, ["pipeline 'p' has failed"])
-    assert seen(harness.admin, redact=True)[0]["error"] is None
     harness.admin.ok(command="REPORT", **WHERE, health=FAILED | {"topics": ["t", "not in the config"]})
     assert seen(harness.admin)[0]["error"] is None
 

@@ -1,12 +1,15 @@
 import json
 import socket
+from base64 import b64encode
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from http.client import HTTPConnection
 
 import pytest
 
-from tests.network_rig import EVERYONE, dial, port_of, user
-from tests.rig import Peer, unused_port
+from tests.network_rig import EVERYONE, PASSWORD, dial, port_of, user
+from tests.rig import PATIENCE_S, Peer, unused_port
 
 pytest.importorskip("aiohttp")
 wsproto = pytest.importorskip("wsproto")
@@ -62,7 +65,7 @@ class Socket(Peer):
 
 @pytest.fixture
 def site(serve, authority):
-    """Starts a daemon with an Http listener and a user `ann`. It has `dial()`, `ws()` and `get()`."""
+    """Starts a daemon with an Http listener and a user `ann`. It has `dial`, `ws`, `get` and `post`."""
     opened = []
 
     def start(tls=False, origins=(), **config):
@@ -81,6 +84,16 @@ def site(serve, authority):
             with sock.makefile("rb") as response:
                 return int(response.read().split()[1])
 
+        def request(method, path, body=None, name="ann", **headers):
+            """Return the status, the text and the headers of the response."""
+            if name:
+                headers["Authorization"] = f"Basic {b64encode(f'{name}:{PASSWORD}'.encode()).decode()}"
+            with closing(HTTPConnection(address, timeout=PATIENCE_S)) as connection:
+                connection.request(method, path, body, headers)
+                response = connection.getresponse()
+                return response.status, response.read().decode(), response.headers
+
+        daemon.request, daemon.post = request, partial(request, "POST")
         daemon.address, daemon.dial, daemon.get = address, dial_site, get
         daemon.ws = lambda host=address, **headers: Socket(dial_site(), host, headers)
         return daemon

@@ -84,8 +84,8 @@ def test_many_topics_do_not_crowd_out_a_queue(site):
 
 def test_monitoring_needs_its_right(site):
     daemon = site(Users=[user("watcher", Monitor=True), user("probe", Publish=["#"])])
-    for path in ("/", "/stats", "/metrics"):
-        assert [fetch(daemon, path, name)[0] for name in (None, "probe", "watcher")] == [401, 403, 200]
+    for path, refusal in {"/": 401, "/stats": 403, "/metrics": 403}.items():
+        assert [fetch(daemon, path, name)[0] for name in (None, "probe", "watcher")] == [401, refusal, 200]
 
 
 def test_a_failed_pipeline_shows_to_monitors_and_its_error_only_to_readers(site):

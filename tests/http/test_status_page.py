@@ -16,7 +16,7 @@ def text_of(page, selector):
 
 
 def test_it_shows_queues_reasons_and_lag_as_text_and_loads_nothing_else(site, browser):  # noqa: F811
-    daemon = site(Anonymous={"Monitor": True})
+    daemon = site(Anonymous={"Monitor": True, "Subscribers": ["s"]})
     daemon.ask(command="DECLARE", topic=MARKUP, subscriber="s")
     daemon.ask(command="DECLARE", topic=MARKUP, cursor="etl")
     worker = daemon.connect()

@@ -69,13 +69,17 @@ def redrive(request: Request) -> Step:
 def _listing(request: Request, states: Selection) -> Step:
     queue, selection, limit = _selected(request, states)
     access, topic = request.access, queue.topic_settings.name
-    restricted = not access.receives_all(topic)
+    restricted, reverse = not access.receives_all(topic), request.frame.reverse
+    if reverse and (states is not DEAD_LETTERS or selection.keys is not None):
+        raise Refused(Code.INVALID, "reverse goes only with DEAD, and without keys")
+    before = selection.after[1] if selection.after[0] else None
 
     def step() -> LongReply:
         lines: list[Raw] = []
         size_bytes, after = 0, request.frame.after or "0.0"
         page_bytes = request.page_bytes(DELIVERY_BYTES)
-        for reference in scans.select(queue.store, selection):
+        found = scans.newest_dead(queue.store, before) if reverse else scans.select(queue.store, selection)
+        for reference in found:
             if reference is None:
                 yield
                 continue

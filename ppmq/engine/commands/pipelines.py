@@ -67,12 +67,12 @@ def limits(request: Request) -> Step:
     return lambda: {"max_queued": settings.max_queued, "max_bytes": settings.max_bytes}
 
 
-def health_of(state: State, topic: Topic, name: str, reader: Access | None) -> Reply:
+def health_of(state: State, topic: Topic, name: str, reader: Access) -> Reply:
     """Return a pipeline's part of STATS. An error may quote a payload, so only a reader gets its text."""
     last = _last_report(state, topic, name)
     health = last.health
     sources = next((each.sources for each in state.settings.pipelines if each.name == name), ())
-    may_read = reader and set(health.topics) <= set(sources) and all(map(reader.reads_all, sources))
+    may_read = set(health.topics) <= set(sources) and all(map(reader.reads_all, sources))
     times = {"reported": last.time_ns, "last_batch": health.last_batch_ns, "error_time": health.error_ns}
     return {
         "state": _state(state, last),

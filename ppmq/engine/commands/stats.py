@@ -26,6 +26,7 @@ def stats(request: Request) -> Step:
     request.access.require(request.access.monitor or request.access.admin, "use STATS, which needs Monitor")
     state, wanted, after = request.state, request.filter("topic") or "#", request.optional("after")
     limit, overview = min(request.number("limit") or _REPLY_TOPICS, _REPLY_TOPICS), request.frame.overview
+    search, sessions = request.optional("search"), request.number("sessions")
 
     def step() -> LongReply:
         known, topics, more = state.catalog.topics, dict[str, Raw](), Reply()
@@ -51,7 +52,7 @@ def stats(request: Request) -> Step:
             "disk": disk,
             "transactions": {name: states[name] for name in ("open", "checking", "parked")},
             "watches": state.watchers.index.count,
-            **(state.sessions.stats() if state.sessions else {}),
+            **(state.sessions.stats(search, sessions) if state.sessions else {}),
             "topic_count": known.state.count,
             "topics": topics,
             **more,
@@ -76,7 +77,6 @@ class _Collector:
     def __init__(self, request: Request) -> None:
         self._dial_errors = diagnosis.dial_errors_in(request.state.host.stats())
         self._request, self._with_reasons = request, request.frame.dead
-        self._reader = None if request.frame.redact else request.access
         self.effort = self._size_bytes = 0
 
     def of_topic(self, topic: Topic) -> LongReply:
@@ -84,7 +84,7 @@ class _Collector:
         log, cursors, ages = topic.log.state, topic.cursors, dict[int, float]()
         subscribers: Reply = {}
         health = {
-            name: pipelines.health_of(self._request.state, topic, name, self._reader)
+            name: pipelines.health_of(self._request.state, topic, name, self._request.access)
             for name in sorted(cursors.configured)
         }
         self.effort += len(health)
@@ -148,7 +148,7 @@ class _Collector:
             "trouble": diagnosis.troubles(queue, self._dial_errors),
         }
         if self._with_reasons:
-            counts["dead_reasons"] = diagnosis.dead_reasons(queue)
+            counts["dead_reasons"] = diagnosis.dead_reasons(queue, self._request.access)
             self.effort += min(store.count(DEAD), diagnosis.DEAD_SAMPLE)
         return counts
 

@@ -64,10 +64,11 @@ class Sessions:
         if self.router.flush():
             self._context.dispatchers[self] = None
 
-    def stats(self) -> dict[str, object]:
+    def stats(self, search: str | None, count: int | None) -> dict[str, object]:
         if not (self.by_id or self.acl.settings.mqtt):
             return {}
-        return {"mqtt": session_stats(self.by_id, self.router) | {"refused": dict(self.refusals)}}
+        listed = session_stats(self.by_id, self.router, search, count)
+        return {"mqtt": listed | {"refused": dict(self.refusals)}}
 
     # Connections call these methods.
 

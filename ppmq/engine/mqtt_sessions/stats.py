@@ -6,13 +6,19 @@ from ppmq.engine.mqtt_sessions.router import SessionRouter
 from ppmq.engine.mqtt_sessions.session import Session
 from ppmq.engine.queue.queue_store import DELAYED, QueueState
 
-_LISTED = 100
+_LISTED, _MOST_LISTED = 100, 1000
 
 
-def session_stats(sessions: dict[str, Session], router: SessionRouter) -> dict[str, object]:
+def session_stats(
+    sessions: dict[str, Session], router: SessionRouter, search: str | None, count: int | None
+) -> dict[str, object]:
+    """List the `count` fullest of the sessions that have the text `search` in their id or user."""
     totals = router.log.state
     dropped = sum(totals.drops.values())
-    listed = nlargest(_LISTED, sessions.values(), key=router.queues.size)
+    found = list(sessions.values())
+    if text := (search or "").strip().lower():
+        found = [each for each in found if text in each.client_id.lower() or text in each.entry.user.lower()]
+    listed = nlargest(min(count or _LISTED, _MOST_LISTED), found, key=router.queues.size)
     return {
         "connected": sum(session.sink is not None for session in sessions.values()),
         "sessions": len(sessions),
@@ -24,6 +30,7 @@ def session_stats(sessions: dict[str, Session], router: SessionRouter) -> dict[s
         "expired": totals.expired,
         "dropped": dropped,
         "drops": dict(totals.drops),
+        "found": len(found),
         "clients": {session.client_id: _of_session(session, router) for session in listed},
     }
 

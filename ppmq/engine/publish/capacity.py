@@ -14,6 +14,10 @@ class NoRoom(Refused):
     """The same publish may be accepted later."""
 
 
+class NeverFits(NoRoom):
+    """The batch alone is larger than a limit of its topic, so waiting will not help."""
+
+
 class Overflow(IntEnum):
     """How far a publish may pass MaxQueued and MaxBytes. Only one that cannot be told of a refusal may."""
 
@@ -30,7 +34,7 @@ def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
             if size + len(batch.messages) <= limit or (overflow and not size):
                 continue
             if (count := _growth(queue, batch.messages)) and size + count > limit:
-                raise NoRoom(
+                raise (NeverFits if count > limit else NoRoom)(
                     Code.QUEUE_FULL,
                     f"subscriber {quoted(name)} has {size} messages of topic {quoted(topic.name)}, "
                     f"and MaxQueued is {limit}: no room for {count} more",
@@ -46,7 +50,7 @@ def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
             topic.log.reclaim()  # This frees what was acknowledged since the last commit.
         size = topic.log.state.size_bytes + topic.reserved_bytes
         if size + batch.size_bytes > limit and (size or not overflow):
-            raise NoRoom(
+            raise (NeverFits if batch.size_bytes > limit else NoRoom)(
                 Code.QUEUE_FULL,
                 f"topic {quoted(topic.name)} has {size} bytes, held by {topic.largest_holder()}, "
                 f"and MaxBytes is {limit}: no room for {batch.size_bytes} more",

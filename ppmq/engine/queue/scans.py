@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 from msgspec import Struct, json
 
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members, single
 from ppmq.engine.core.context import SLICE, SlicedWork
 from ppmq.engine.queue.queue_store import DEAD, DELAYED, QueueStore, Reference
 from ppmq.protocol.frames import Ack
@@ -53,6 +53,29 @@ def select(store: QueueStore, selection: Selection, last: int | None = None) -> 
             yield None
             if store.closed:
                 return
+
+
+def newest_dead(store: QueueStore, before: int | None) -> Iterator[Reference | None]:
+    """Yield the dead letters before a position, last first, and None after each slice.
+
+    A store scans only forwards, so this first collects the pages that have any.
+    """
+    lane, pages, position = store.lane(DEAD), list[int](), 0
+    before = store.log.state.last_offset + 1 if before is None else before
+    while position < before and not store.closed and (found := lane.next_from(position)):
+        pages.append(found[0])
+        position = (found[0] + 1) << PAGE_BITS
+        if not len(pages) % SLICE:
+            yield None
+    for page in reversed(pages):
+        for seen, position in enumerate(reversed(members(lane.page(page), page << PAGE_BITS)), 1):
+            if store.closed:
+                return
+            if position < before and lane.page(page) & single(position)[1]:
+                yield store.reference(DEAD, position)
+            if not seen % SLICE:
+                yield None
+        yield None
 
 
 def purge(

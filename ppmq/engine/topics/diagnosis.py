@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from ppmq.engine.core.access import Access
 from ppmq.engine.core.bitmaps import PAGE_BITS, lowest
 from ppmq.engine.queue.in_flight import Consumer
 from ppmq.engine.queue.queue import Queue
-from ppmq.engine.queue.queue_store import DEAD
+from ppmq.engine.queue.queue_store import DEAD, Reference
 from ppmq.engine.topics.topic import HOLDING, Topic
 from ppmq.protocol.errors import quoted
 from ppmq.protocol.limits import SECOND_NS
@@ -86,9 +87,16 @@ def oldest_offset(queue: Queue) -> int | None:
     return min(heads, default=None)
 
 
-def dead_reasons(queue: Queue) -> dict[str, int]:
-    """Count the commonest reasons among the queue's oldest dead letters."""
-    sample = islice(queue.store.walk(DEAD, DEAD), DEAD_SAMPLE)
+def dead_reasons(queue: Queue, reader: Access) -> dict[str, int]:
+    """Count the commonest reasons among the queue's oldest dead letters.
+
+    A reason may quote the payload, so only those count that the reader could list with DEAD.
+    """
+    if not reader.acts_as(queue.subscriber.name):
+        return {}
+    sample: Iterator[Reference] = islice(queue.store.walk(DEAD, DEAD), DEAD_SAMPLE)
+    if not reader.receives_all(queue.topic_settings.name):
+        sample = (dead for dead in sample if queue.may_receive(reader, dead.offset))
     return dict(Counter((dead.reason or "")[:_REASON_CHARACTERS] for dead in sample).most_common(_REASONS))
 
 

@@ -1,0 +1,123 @@
+"""Reads and unpacks the body of a request, within Limits.FrameBytes, FrameTime and BufferedBytes."""
+
+import asyncio
+import zlib
+from collections.abc import Iterator
+
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+
+from ppmq.daemon.logs import log
+from ppmq.daemon.net.buffer_budget import BufferBudget
+from ppmq.http.connection import HttpConnection
+from ppmq.protocol.errors import Code, Refused, quoted
+from ppmq.protocol.limits import KIB, Limits
+
+_GZIP = 16 + zlib.MAX_WBITS
+_PIECE_BYTES = 256 * KIB  # The budget is asked again each time that this much has been unpacked.
+_MEMBER_BYTES = 4 * KIB  # zlib copies its input at the end of each gzip member, so it is given little.
+
+
+class Body:
+    """What it has read counts against the budget until `close`."""
+
+    def __init__(self, request: web.Request, budget: BufferBudget, limits: Limits) -> None:
+        self._request, self._budget, self._limits = request, budget, limits
+        self._connection = HttpConnection.of(request)
+        self._room = asyncio.Event()
+        self._sent_bytes = 0
+        self._awaits_client = False
+
+    async def read(self) -> bytearray:
+        """Return the unpacked body. This raises Refused, or an HTTP error."""
+        request = self._request
+        encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
+        if encoding not in ("", "identity", "gzip", "x-gzip"):
+            raise web.HTTPUnsupportedMediaType(
+                text=f"Content-Encoding is {quoted(encoding)}; only gzip is taken\n",
+                headers={hdrs.ACCEPT_ENCODING: "gzip"},
+            )
+        self._check_size(request.content_length or 0)
+        limit_s = self._limits.frame_time_ns / 1e9
+        try:
+            async with asyncio.timeout(limit_s):
+                return await self._read(_Gunzip() if "gzip" in encoding else None)
+        except TimeoutError:
+            raise web.HTTPRequestTimeout(
+                text=f"the body did not arrive within {limit_s:g}s (Limits.FrameTime)\n"
+            ) from None
+        except zlib.error as error:
+            raise Refused(Code.INVALID, f"the body is no whole gzip stream: {error}") from None
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise Refused(Code.INVALID, "the body's chunks are malformed") from None
+        finally:
+            self._connection.want_body(False)
+
+    def close(self) -> None:
+        self._budget.forget(self)
+
+    # The budget calls these.
+
+    def wake(self) -> None:
+        self._room.set()
+
+    def progress(self) -> int | None:
+        return self._sent_bytes if self._awaits_client else None
+
+    def holds_messages(self) -> bool:
+        return False
+
+    def evict(self) -> None:
+        log.warning("closing a POST that stalls while others wait for its share of BufferedBytes")
+        self._connection.abort()
+
+    async def _read(self, gunzip: "_Gunzip | None") -> bytearray:
+        body = bytearray()
+        while data := await self._next_data():
+            self._sent_bytes += len(data)
+            self._check_size(self._sent_bytes)
+            for piece in gunzip.unpack(data) if gunzip else (data,):
+                self._check_size(len(body) + len(piece))
+                body += piece
+                self._budget.hold_input(self, len(body))
+                while not self._budget.may_read(self, acks=False):
+                    self._connection.want_body(False)
+                    self._room.clear()
+                    await self._room.wait()
+        if gunzip:
+            gunzip.finish()
+        return body
+
+    async def _next_data(self) -> bytes:
+        self._connection.large_reads = self._budget.has_shared_input()
+        self._connection.want_body(True)
+        self._awaits_client = True
+        data = await self._request.content.readany()
+        self._awaits_client = False
+        return data
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > (limit_bytes := self._limits.frame_bytes):
+            raise Refused(
+                Code.TOO_LARGE, f"the body is longer than {limit_bytes} bytes (Limits.FrameBytes); split it"
+            )
+
+
+class _Gunzip:
+    """Unpacks a gzip stream, which may have several members, in pieces of a bounded size."""
+
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(_GZIP)
+
+    def unpack(self, data: bytes) -> Iterator[bytes]:
+        for at in range(0, len(data), _MEMBER_BYTES):
+            rest, piece = data[at : at + _MEMBER_BYTES], b""
+            while rest or (len(piece) == _PIECE_BYTES and not self._member.eof):
+                if self._member.eof:
+                    self._member = zlib.decompressobj(_GZIP)
+                yield (piece := self._member.decompress(rest, _PIECE_BYTES))
+                rest = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
+
+    def finish(self) -> None:
+        if not self._member.eof:
+            raise zlib.error("it ends early")
