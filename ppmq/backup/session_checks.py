@@ -8,6 +8,7 @@ from ppmq.backup.queue_checks import check_queue
 from ppmq.engine.core import keys
 from ppmq.engine.core.bitmaps import PAGE_BITS, members
 from ppmq.engine.log.record import Record
+from ppmq.engine.mqtt_sessions.fan_out import Run
 from ppmq.engine.mqtt_sessions.queue import Window
 from ppmq.engine.mqtt_sessions.session import SessionEntry, SessionMessage, Subscription
 from ppmq.engine.mqtt_sessions.session_log import SessionsState
@@ -33,6 +34,12 @@ def check_sessions(audit: Audit) -> None:
         with audit.within(f"the MQTT session {named(client_id)}"):
             audit.check(audit.reader.get(keys.SESSIONS + client_id), "it is missing, but has a subscription")
             decoded(stored, Subscription, f"its subscription to {named(wanted)}")
+    numbers, found = range(state.unrouted_from, state.unrouted_to), 0
+    for key, stored in audit.items(keys.UNROUTED):
+        with audit.within(f"run {keys.number(key)} of the messages that wait to be routed"):
+            found += audit.check(keys.number(key) in numbers, "it would never be routed")
+            audit.check(decoded(stored, Run, "it").messages, "it is empty")
+    audit.count("runs of messages that wait to be routed", len(numbers), found)
     ended = state.acked + state.expired + sum(state.drops.values())
     audit.count("queued messages", state.enqueued - ended, queued)
     if state.log_id:

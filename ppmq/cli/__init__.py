@@ -42,6 +42,8 @@ VERBS = {
     "worker": "Run a ppmq.Worker.",
     "pipeline": "Check, run or reset the config's pipelines on Spark.",
     "sql": "Query topics and pipelines' tables with Spark SQL.",
+    "sessions": "List MQTT sessions, or end one.",
+    "bridge": "Run the config's bridges to other MQTT brokers.",
     "passwd": "Hash a password for the config's Users.",
     "completion": "Print the script for a shell's completion.",
 }

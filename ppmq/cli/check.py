@@ -89,6 +89,13 @@ def _summary(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "topic", f"{topic.name} -> {receivers}{_features(topic)}"
     for pipeline in settings.pipelines:
         yield "pipeline", f"{pipeline.name} reads {', '.join(pipeline.sources)}"
+    for bridge in settings.bridges:
+        ways = (
+            f"{way} {' '.join(each)}"
+            for way, each in (("out", bridge.outward), ("in", bridge.inward))
+            if each
+        )
+        yield "bridge", f"{bridge.name} carries {', and '.join(ways)}"
 
 
 def _receiver(binding: Binding) -> str:

@@ -28,7 +28,7 @@ def command(config: Path | None) -> None:
         logs.log.warning("%s", warning)
     require_for_listeners(loaded.settings)
     openers = [_http()] if loaded.settings.http else []
-    if loaded.settings.mqtt or loaded.settings.http:
+    if loaded.settings.serves_mqtt():
         from ppmq.daemon.mqtt import listeners as mqtt_listeners
 
         openers.append(mqtt_listeners.listen)

@@ -21,6 +21,7 @@ _STATES = ("ready", "in_flight", "delayed", "dead")
 _ENDS = ("acked", "replaced", "expired", "dropped", "enqueued")
 _HEADS = ("topic", "subscriber", *_STATES, "oldest", "in/s", "ack/s", "workers", *_ENDS, "")
 _SESSION_COUNTERS = ("ready", "in_flight", "delayed", "dropped")
+_BRIDGE_HEADS = ("bridge", "state", "backlog", "size", "forwarded", "dropped", "refused")
 _TOPICS = 1000
 _MOST_SESSIONS = 10  # Only this many of the fullest MQTT sessions are shown.
 _FIRST_SAMPLE_S = 0.5
@@ -110,9 +111,11 @@ def _sections(earlier: Stats, stats: Stats, topic_filter: str | None) -> Iterato
             *(each[n] for n in _SESSION_COUNTERS),
         )
         for client_id, each in stats.get("mqtt", {}).get("clients", {}).items()
-        if each["ready"] or each["in_flight"] or each["delayed"]
+        if (each["ready"] or each["in_flight"] or each["delayed"]) and each["user"] != "$bridge"
     ]
     yield table(("mqtt session", "user", "state", *_SESSION_COUNTERS), sessions[:_MOST_SESSIONS])
+    bridges = sorted(stats.get("mqtt", {}).get("bridges", {}).items())
+    yield table(_BRIDGE_HEADS, [_bridge(*each) for each in bridges])
     nodes = [
         (node["name"], node["address"], *(("leader", "") if node["leads"] else ("follower", node["relayed"])))
         for node in stats.get("cluster", {}).get("nodes", ())
@@ -174,6 +177,15 @@ def _pipeline(name: str, health: Stats) -> Row:
     if health["error"] and health["state"] != "failed":  # Otherwise it stands at the top.
         error += f": {health['error']}"
     return style(name), style(health["state"]), health["lag"], last_batch, *(health[n] for n in COUNTS), error
+
+
+def _bridge(name: str, bridge: Stats) -> Row:
+    state = bridge["state"].replace("_", " ")
+    return (
+        *(name, state if state == "connected" else Alarming(state)),
+        *(bridge["ready"] + bridge["in_flight"] + bridge["delayed"], Figure(decimal(bridge["bytes"]))),
+        *(bridge["acked"], bridge["dropped"] + bridge["expired"], bridge["refused"]),
+    )
 
 
 def _push_state(state: Stats) -> str:

@@ -27,6 +27,7 @@ class Request(Struct):
     user: str
     frame: Frame
     frame_bytes: int
+    by_certificate: bool = False
 
 
 class Outcome(Struct):
@@ -36,7 +37,7 @@ class Outcome(Struct):
 
 async def forward(route: LeaderRoute, node: str, frame: Frame, caller: Caller, frame_bytes: int) -> bytes:
     """Return the leader's reply to the frame, or raise Refused."""
-    request = json.encode(Request(caller.access.user, frame, frame_bytes))
+    request = json.encode(Request(caller.access.user, frame, frame_bytes, caller.access.by_certificate))
     try:
         said = await route.ask(
             Preamble(node, "", "request", caller.peer), len(request).to_bytes(_LENGTH_BYTES) + request
@@ -88,7 +89,7 @@ class ForwardedRequest:
         try:
             request = json.decode(memoryview(self._input)[_LENGTH_BYTES:], type=Request)
             self._input = bytearray()
-            nobody = Access(request.user)
+            nobody = Access(request.user, by_certificate=request.by_certificate)
             access = self._daemon.connections.authenticator.rights_now(nobody) or nobody
             caller = Caller(f"{info.slot.host} on {info.node}", access)
             outcome = Outcome(await self._daemon.ask(request.frame, caller, request.frame_bytes))

@@ -39,6 +39,7 @@ class Preamble(Struct, frozen=True):
     mqtt: MqttSettings | None = None
     # The address is signed too, so that whoever plants one in etcd cannot pass the proof on to the leader.
     dialled: str = ""
+    common_names: tuple[str, ...] | None = None  # These name the client's user, under UserFromCert.
 
 
 class Answer(Struct, frozen=True):

@@ -110,7 +110,7 @@ class RelayedConnection(Layer):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         info, preamble = cast(Layer, transport).info, self._preamble
-        info.node = preamble.node
+        info.node, info.common_names = preamble.node, preamble.common_names
         info.credentials = UnixCredentials(*preamble.credentials) if preamble.credentials else None
         info.slot.leave()
         info.slot.host = preamble.host

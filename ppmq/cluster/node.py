@@ -131,6 +131,8 @@ class Node(Daemon):
                 protocol: Receiver = ForwardedRequest(self)
             case "/ws" | "/mqtt":
                 protocol = websocket(shared, mqtt)
+            case "unix":
+                protocol = self.unix_protocol()
             case _:
                 protocol = MqttConnection(shared, mqtt) if mqtt else NativeConnection(shared)
         return RelayedConnection(protocol, preamble, self._relayed)

@@ -146,7 +146,9 @@ class Relay(_Side):
         self._slot = info.slot
         self._relays.open[self] = None
         if info.credentials is None:
-            self._preamble = structs.replace(self._preamble, host=info.slot.host)
+            self._preamble = structs.replace(
+                self._preamble, host=info.slot.host, common_names=info.common_names
+            )
         elif self._slot.take(anonymous=False):
             pid, uid, _ = info.credentials
             self._preamble = structs.replace(self._preamble, credentials=(pid, uid, _account(uid)))

@@ -36,6 +36,7 @@ def faults(settings: Settings) -> Faults:
     yield from _queue_faults(settings)
     yield from _pipeline_faults(settings)
     yield from _name_faults("user", "Users", [entry.name for entry in settings.users])
+    yield from _name_faults("bridge", "Bridges", [entry.name for entry in settings.bridges])
     yield from _user_faults(settings)
     yield from _listener_faults(settings)
     if settings.cluster and not settings.store:
@@ -71,8 +72,8 @@ def _limit_faults(limits: Limits) -> Faults:
         "KeyBytes": limits.key_bytes,
         "FrameTime": limits.frame_time_ns,
     }
-    for key, value in needed.items():
-        if not value:
+    for key, value in (needed | {"SessionBytes": limits.session_bytes}).items():
+        if value == 0:
             yield ("Limits", key), f"Limits.{key} must be more than 0; leave it out for the default"
     if limits.priorities > _MOST_PRIORITIES:
         yield ("Limits", "Priorities"), f"Limits.Priorities may be {_MOST_PRIORITIES} at most"
@@ -162,10 +163,13 @@ def _pipeline_faults(settings: Settings) -> Faults:
 
 
 def _user_faults(settings: Settings) -> Faults:
-    unix_users = set()
+    unix_users, has_other_logins = set(), _has_other_logins(settings)
     for index, user in enumerate(settings.users):
         place = ("Users", index)
         yield from _rights_faults(user, place)
+        if user.password_hash is None and user.unix_user is None and not has_other_logins:
+            cause = f"Users[{index}]: user {quoted(user.name)} needs a PasswordHash, from `ppmq passwd`"
+            yield place, f"{cause}, or a UnixUser, unless there is a PasswordFile or UserFromCert"
         if user.password_hash is not None:
             yield from _raised((*place, "PasswordHash"), Verifier.parse, user.password_hash)
         if user.unix_user is not None and user.unix_user in unix_users:
@@ -173,6 +177,14 @@ def _user_faults(settings: Settings) -> Faults:
         unix_users.add(user.unix_user)
     if settings.anonymous:
         yield from _rights_faults(settings.anonymous, ("Anonymous",))
+    if settings.any_user:
+        yield from _rights_faults(settings.any_user, ("AnyUser",))
+
+
+def _has_other_logins(settings: Settings) -> bool:
+    """Say whether anyone can log in on the network without a PasswordHash."""
+    listeners = [listener for each in settings.listeners().values() for listener in each]
+    return bool(settings.password_file) or any(each.tls and each.tls.user_from_cert for each in listeners)
 
 
 def _rights_faults(rights: Rights, place: Place) -> Faults:
@@ -185,6 +197,7 @@ def _rights_faults(rights: Rights, place: Place) -> Faults:
 
 def _listener_faults(settings: Settings) -> Faults:
     has_logins = settings.anonymous is not None or any(user.password_hash for user in settings.users)
+    has_logins |= _has_other_logins(settings)
     taken = set()
     for key, listeners in settings.listeners().items():
         for index, listener in enumerate(listeners):

@@ -13,13 +13,16 @@ from ppmq.protocol.errors import quoted
 _LIVE = frozenset(
     {"auto_create", "subscribers", "topics", "patterns", "transactions", "pipelines"}
     | {"limits", "max_disk_bytes", "min_free_bytes", "users", "anonymous"}
+    | {"any_user", "password_file"}
 )
-_ORPHANS = {"Topics", "Subscribers", "Pipelines"}
+_ORPHANS = {"Topics", "Subscribers", "Pipelines", "Bridges"}
 
 
 def applicable(running: Settings, wanted: Settings) -> Settings:
     """Return the wanted settings, but with the running values of those that need a restart."""
     values = {name: getattr(wanted, name) for name in _LIVE}
+    if running.bridges:  # A daemon that starts without any does not expect them on its socket.
+        values["bridges"] = wanted.bridges
     for field in structs.fields(Settings):
         if listeners := running.listeners().get(field.encode_name):
             by_address = {new.host_and_port(): new for new in wanted.listeners().get(field.encode_name, ())}

@@ -1,6 +1,7 @@
 """These are the settings of the network listeners. docs/network.md says what each one means."""
 
 import re
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -31,6 +32,11 @@ class TlsSettings(Struct, frozen=True, rename="pascal", forbid_unknown_fields=Tr
     cert: FilePath
     key: FilePath | None = None  # None means that the key is in the certificate's file.
     client_ca: FilePath | None = None
+    user_from_cert: bool = False
+
+    def __post_init__(self) -> None:
+        if self.user_from_cert and not self.client_ca:
+            raise ValueError("UserFromCert needs ClientCa, the CAs whose certificates are believed")
 
 
 class ListenerSettings(Struct, frozen=True, rename="pascal", forbid_unknown_fields=True):
@@ -56,6 +62,8 @@ class MqttSettings(ListenerSettings, frozen=True):
     max_in_flight: Count = 1000
     max_keep_alive_ns: Duration = field(default=0, name="MaxKeepAlive")
     max_session_expiry_ns: Duration = field(default=0, name="MaxSessionExpiry")
+    when_denied: Literal["close", "drop"] = "close"
+    queue_qos0: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

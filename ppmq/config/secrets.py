@@ -6,6 +6,8 @@ They are looked up only by the program that needs them, so other readers of the 
 import os
 import re
 from collections.abc import Callable
+from functools import partial
+from urllib.parse import quote
 
 from ppmq.protocol.errors import quoted
 
@@ -22,6 +24,26 @@ def resolve(text: str, escape: Callable[[str], str] = str) -> str:
 def check(text: str) -> None:
     if "${" in REFERENCE.sub("", text):
         raise ValueError("a secret is written as ${VARIABLE} or ${file:/absolute/path}")
+
+
+def resolve_url(text: str) -> str:
+    """Fill in a URL's secrets, or raise ValueError. Secret credentials need no escaping."""
+    credentials, rest = _split_url(text)
+    return resolve(credentials, partial(quote, safe="")) + resolve(rest)
+
+
+def sample_url(text: str) -> str | None:
+    """Return the URL with stand-ins for secret credentials, or None if more than those is secret."""
+    check(text)
+    credentials, rest = _split_url(text)
+    return None if REFERENCE.search(rest) else REFERENCE.sub("secret", credentials) + rest
+
+
+def _split_url(text: str) -> tuple[str, str]:
+    """Split the URL after the @ that ends the credentials. An @ in a secret file's path does not count."""
+    masked = REFERENCE.sub(lambda reference: "x" * len(reference[0]), text)
+    end = masked.rfind("@") + 1
+    return text[:end], text[end:]
 
 
 def _look_up(reference: re.Match[str]) -> str:

@@ -4,9 +4,10 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from ppmq.config.bridges import BridgeSettings
 from ppmq.config.cluster import ClusterSettings
 from ppmq.config.listeners import HttpSettings, ListenerSettings, MqttSettings
-from ppmq.config.marks import CountOrDefault, Mode, WorkingPath
+from ppmq.config.marks import CountOrDefault, FilePath, Mode, WorkingPath
 from ppmq.config.pipelines import PipelineSettings
 from ppmq.config.users import Rights, UserSettings
 from ppmq.protocol.limits import SECOND_NS, Count, Duration, Limits, Size
@@ -96,6 +97,12 @@ class Settings(Struct, frozen=True, rename="pascal"):
     users: tuple[UserSettings, ...] = ()
     anonymous: Rights | None = None
     cluster: ClusterSettings | None = None
+    any_user: Rights | None = None
+    password_file: FilePath | None = None
+    bridges: tuple[BridgeSettings, ...] = ()
+
+    def serves_mqtt(self) -> bool:
+        return bool(self.mqtt or self.http or self.bridges)
 
     def listeners(self) -> dict[str, tuple[ListenerSettings, ...]]:
         """Return the network listeners by their config key."""

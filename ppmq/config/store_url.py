@@ -1,7 +1,6 @@
 """This parses the URL of `Store`. No error quotes any of it, as a typo can put the password in any part."""
 
 import re
-from functools import partial
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from msgspec import Struct
@@ -58,23 +57,13 @@ class StoreUrl(Struct, frozen=True):
 
 def check(text: str) -> None:
     """Raise ValueError for what is wrong whatever the secrets turn out to be."""
-    secrets.check(text)
-    credentials, rest = _split(text)
-    if not secrets.REFERENCE.search(rest):
-        _parse(secrets.REFERENCE.sub("secret", credentials) + rest)
+    if (sample := secrets.sample_url(text)) is not None:
+        _parse(sample)
 
 
 def resolve(text: str) -> StoreUrl:
-    """Parse the URL with its secrets filled in, or raise ValueError. Secret credentials need no escaping."""
-    credentials, rest = _split(text)
-    return _parse(secrets.resolve(credentials, partial(quote, safe="")) + secrets.resolve(rest))
-
-
-def _split(text: str) -> tuple[str, str]:
-    """Split the URL after the @ that ends the credentials. An @ in a secret file's path does not count."""
-    masked = secrets.REFERENCE.sub(lambda reference: "x" * len(reference[0]), text)
-    end = masked.rfind("@") + 1
-    return text[:end], text[end:]
+    """Parse the URL with its secrets filled in, or raise ValueError."""
+    return _parse(secrets.resolve_url(text))
 
 
 def _parse(text: str) -> StoreUrl:

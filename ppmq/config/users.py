@@ -53,13 +53,16 @@ class UserSettings(Rights, frozen=True):
     unix_user: str | None = None  # This is a name or a uid.
 
     def __post_init__(self) -> None:
-        if self.name.startswith("$"):
-            raise ValueError(
-                f"user name {quoted(self.name)} starts with $, which marks the daemon's own names"
-            )
-        if self.password_hash is None and self.unix_user is None:
-            raise ValueError(
-                f"user {quoted(self.name)} needs a PasswordHash, from `ppmq passwd`, or a UnixUser"
-            )
+        check_user_name(self.name)
         if self.unix_user is not None:
             check_name("UnixUser", self.unix_user)
+
+    def is_local_only(self) -> bool:
+        """Say whether it has only a UnixUser, so that nothing on the network may log in under its name."""
+        return self.unix_user is not None and self.password_hash is None
+
+
+def check_user_name(name: str) -> None:
+    check_name("user", name)
+    if name.startswith("$"):
+        raise ValueError(f"user name {quoted(name)} starts with $, which marks the daemon's own names")

@@ -124,7 +124,7 @@ class Daemon:
         limits = self.connections.connection_limits
 
         def accept() -> NativeConnection:
-            return cast(NativeConnection, self.receive("unix", lambda: NativeConnection(self.connections)))
+            return cast(NativeConnection, self.receive("unix", self.unix_protocol))
 
         # The acceptor gets copies, so that closing it leaves the socket and its file to their owner.
         copies = [listener.dup() for listener in listeners]
@@ -162,6 +162,14 @@ class Daemon:
     ) -> Receiver:
         """Return the protocol for a new client. `local` makes the one that talks to our own engine."""
         return local()
+
+    def unix_protocol(self) -> Receiver:
+        """Return the protocol for a client of the Unix socket, which may be one of our bridges."""
+        if not self.engine_loop.settings.bridges:
+            return NativeConnection(self.connections)
+        from ppmq.daemon.mqtt.sniffer import BridgeSniffer
+
+        return BridgeSniffer(self.connections)
 
     def unavailable_reason(self) -> str | None:
         """Return why clients are not served, or None if they are."""

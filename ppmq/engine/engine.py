@@ -61,6 +61,8 @@ class Engine:
         state.watchers.disconnect(client)
         state.system_topics.disconnect(client)
         state.transactions.groups.disconnect(client)
+        if state.sessions:
+            state.sessions.bridges.disconnect(client)
 
     def wake(self, client: Client) -> None:
         """The client's sink has room again."""

@@ -52,7 +52,7 @@ class State:
             context, settings.transactions, topics, self.publisher, self.idempotency, self.ttl_store, trash
         )
         self.sessions: Sessions | None = None
-        if settings.mqtt or settings.http:
+        if settings.serves_mqtt():
             from ppmq.engine.mqtt_sessions import registry
 
             self.sessions = registry.Sessions(services, trash, self.catalog, self.publisher, settings)

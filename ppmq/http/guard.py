@@ -35,8 +35,9 @@ class Guard:
         """Check the Origin of a WebSocket or a POST, since a browser lets any page send those.
 
         Other programs send no Origin. "*" does not hold for a request that is `logged_in`, because a browser
-        adds the password that it remembers to the requests of any page.
+        adds the password that it remembers to the requests of any page. So it does its certificate.
         """
+        logged_in = logged_in or cast(Layer, request.transport).info.common_names is not None
         text, open_to_all = request.headers.get(hdrs.ORIGIN), self._open_to_all and not logged_in
         if text is None or open_to_all or (origin := parse_origin(text)) in self._origins:
             return
@@ -49,7 +50,12 @@ class Guard:
             )
 
     async def access(self, request: web.Request) -> Access:
-        """Return the rights of the request's Basic credentials, or if it has none, those of Anonymous."""
+        """Return the rights of the request's certificate or Basic credentials, or else those of Anonymous."""
+        if (common_names := cast(Layer, request.transport).info.common_names) is not None:
+            try:
+                return self._authenticator.of_certificate(common_names)
+            except Refused as refusal:
+                raise web.HTTPForbidden(text=f"{refusal.message}\n") from None
         header = request.headers.get(hdrs.AUTHORIZATION)
         if header is None:
             if self._authenticator.anonymous is None:

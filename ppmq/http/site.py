@@ -4,11 +4,12 @@ import asyncio
 import logging
 from functools import partial
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from ppmq.config.listeners import HttpSettings, MqttSettings
+from ppmq.daemon.logs import log
 from ppmq.daemon.mqtt import listeners as mqtt_listeners
 from ppmq.daemon.mqtt.connection import MqttConnection
 from ppmq.daemon.native.connection import NativeConnection
@@ -20,6 +21,7 @@ from ppmq.http.connection import HttpConnection, upgrade
 from ppmq.http.guard import Guard
 from ppmq.http.health import HealthThread, health
 from ppmq.http.websocket import WebSocket
+from ppmq.protocol.errors import quoted
 
 DAEMON = web.AppKey("daemon", Daemon)
 GUARD = web.AppKey("guard", Guard)
@@ -35,7 +37,7 @@ async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
 
 async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.AbstractServer:
     shared = daemon.connections
-    app = web.Application(middlewares=[_keep_only_publishers])
+    app = web.Application(middlewares=[_keep_only_publishers, _websockets])
     app[DAEMON], app[GUARD] = daemon, Guard(listener, shared.authenticator)
     app.add_routes([web.get("/healthz", _health), web.get("/ws", _frames, allow_head=False)])
     app.add_routes([web.get("/mqtt", _mqtt, allow_head=False)])
@@ -68,6 +70,26 @@ async def _keep_only_publishers(request: web.Request, handler: Handler) -> web.S
     if not (is_publish and request.content.at_eof()):
         response.force_close()
     return response
+
+
+@web.middleware
+async def _websockets(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Serve MQTT at any path to a client that asks for its subprotocol, and log a refused WebSocket."""
+    if request.method != "GET" or request.headers.get(hdrs.UPGRADE, "").lower() != "websocket":
+        return await handler(request)
+    protocols = ",".join(request.headers.getall(hdrs.SEC_WEBSOCKET_PROTOCOL, ())).split(",")
+    try:
+        if "mqtt" in map(str.strip, protocols):
+            return await _mqtt(request)
+        if request.path not in ("/ws", "/mqtt"):
+            raise web.HTTPNotFound(text="connect to /ws for frames, or ask for the subprotocol mqtt\n")
+        return await handler(request)
+    except web.HTTPClientError as error:
+        cause = (error.text or "").strip()
+        log.warning(
+            "refused a WebSocket from %s at %s: %r", request.remote, quoted(request.path), cause[:200]
+        )
+        raise
 
 
 async def _health(request: web.Request) -> web.Response:

@@ -5,13 +5,14 @@ import secrets
 from ppmq.config.listeners import MqttSettings
 from ppmq.engine.core.access import ANONYMOUS
 from ppmq.engine.mqtt_sessions.registry import Sessions
-from ppmq.engine.mqtt_sessions.session import FOREVER_S, Session, SessionEntry, Will
+from ppmq.engine.mqtt_sessions.session import FOREVER_S, SessionEntry, Will
 from ppmq.mqtt.codec import messages, properties, wire
 from ppmq.mqtt.codec.packets import V3, Connect, Publish
 from ppmq.mqtt.codec.properties import Property
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason
 from ppmq.mqtt.encoder import ALIASES, PacketEncoder
 from ppmq.mqtt.interface import ClientConnection
+from ppmq.mqtt.publishing import WHEN_DENIED_HINT, bridge_state_name
 from ppmq.mqtt.scram import METHOD
 from ppmq.protocol.addresses import check_name
 from ppmq.protocol.errors import Code, Refused, quoted
@@ -34,6 +35,7 @@ def apply_client_limits(connect: Connect, listener: MqttSettings, encoder: Packe
     )
     encoder.alias_maximum = min(found.get(Property.TOPIC_ALIAS_MAXIMUM, 0), ALIASES)
     encoder.explains = found.get(Property.REQUEST_PROBLEM_INFORMATION, 1) == 1
+    encoder.is_bridge = connect.is_bridge
     try:
         if connect.client_id or (encoder.version == V3 and not connect.clean):
             check_name("client", connect.client_id)
@@ -58,18 +60,22 @@ def accept(
     listener: MqttSettings,
     encoder: PacketEncoder,
     connection: ClientConnection,
-) -> Session:
+) -> None:
     """Attach the client's session and send CONNACK, or raise FatalProtocolError.
 
     `proof` is the server's final message of SCRAM, if that was used.
     """
     acl, version = sessions.acl, encoder.version
     limits = acl.settings.limits
-    if not acl.knows(user):
-        raise FatalProtocolError(Reason.NOT_AUTHORIZED, "log in with a user and password")
+    client_id = connect.client_id or f"ppmq{secrets.token_hex(9)}"
+    if (access := acl.access(user, client_id)) is None:
+        cause = "log in with a user and password" if user == ANONYMOUS else "the config no longer lets it in"
+        raise FatalProtocolError(Reason.NOT_AUTHORIZED, cause)
     will = _will(connect.will, limits) if connect.will else None
-    if will and not acl.may_publish(user, will.name):
-        raise FatalProtocolError(Reason.NOT_AUTHORIZED, f"it may not publish its will to {quoted(will.name)}")
+    if will and not access.may_publish(will.name):
+        if will.name != bridge_state_name(client_id):
+            _refuse_will(sessions, will, version, listener, connection)
+        will = None
     if not connection.take_slot(user == ANONYMOUS):
         raise FatalProtocolError(
             Reason.SERVER_BUSY, f"{limits.connections} connections are open (Limits.Connections)"
@@ -78,7 +84,6 @@ def accept(
         Property.SESSION_EXPIRY, FOREVER_S * (version == V3 and not connect.clean)
     )
     expiry_s, alive_s = capped_expiry_s(requested_s, listener), keep_alive_s(connect, listener, version)
-    client_id = connect.client_id or f"ppmq{secrets.token_hex(9)}"
     told = [
         (Property.RECEIVE_MAXIMUM, listener.receive_maximum),
         (Property.MAXIMUM_PACKET_SIZE, packet_limit_bytes(limits)),
@@ -94,18 +99,30 @@ def accept(
         cause = f"its Maximum Packet Size is below the {size_bytes} bytes of its CONNACK"
         raise FatalProtocolError(Reason.IMPLEMENTATION_SPECIFIC_ERROR, cause)
     try:
-        session, resumed = sessions.attach(
-            client_id, SessionEntry(user, expiry_s, will), connect.clean, encoder
-        )
+        asked = SessionEntry(user, expiry_s, will, queue_qos0=listener.queue_qos0)
+        session, resumed = sessions.attach(client_id, asked, connect.clean, encoder)
     except Refused as refusal:
         reason = Reason.NOT_AUTHORIZED if refusal.code == Code.DENIED else Reason.QUOTA_EXCEEDED
         raise FatalProtocolError(reason, refusal.message) from None
     encoder.send(wire.CONNACK, bytes([resumed, Reason.SUCCESS]) + encoded)
-    return session
+    encoder.session = session
+    protocol = f"MQTT {'3.1.1' if version == V3 else '5'}{' as a bridge' if connect.is_bridge else ''}"
+    connection.log_connect(f"{protocol}, keep-alive {alive_s}s, {'resumed' if resumed else 'new'} session")
 
 
 def capped_expiry_s(requested_s: int, listener: MqttSettings) -> int:
     return min(requested_s, listener.max_session_expiry_ns // SECOND_NS or requested_s)
+
+
+def _refuse_will(
+    sessions: Sessions, will: Will, version: int, listener: MqttSettings, connection: ClientConnection
+) -> None:
+    """Raise FatalProtocolError, unless WhenDenied lets the client in without its will."""
+    cause = f"it may not publish its will to {quoted(will.name)}"
+    if version != V3 or listener.when_denied == "close":
+        raise FatalProtocolError(Reason.NOT_AUTHORIZED, cause + WHEN_DENIED_HINT * (version == V3))
+    sessions.refusals[Reason.NOT_AUTHORIZED.name.lower()] += 1
+    connection.warn(f"a will is dropped (WhenDenied: drop): {cause}")
 
 
 def _will(publish: Publish, limits: Limits) -> Will:

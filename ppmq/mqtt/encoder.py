@@ -6,7 +6,7 @@ from struct import Struct as Packing
 
 from ppmq.engine.mqtt_sessions.session import Session, SessionMessage, Subscription
 from ppmq.mqtt.codec import properties, wire
-from ppmq.mqtt.codec.messages import UNFIT, from_tags
+from ppmq.mqtt.codec.messages import from_tags
 from ppmq.mqtt.codec.packets import V3, V5
 from ppmq.mqtt.codec.properties import Property
 from ppmq.mqtt.codec.reasons import Reason
@@ -15,6 +15,7 @@ from ppmq.protocol.limits import KIB, SECOND_NS
 
 ALIASES = 64  # A connection may have this many topic aliases in each direction.
 _ALIASED_NAME_BYTES = 512
+_BRIDGE_SLASHES = 200  # Mosquitto hangs up on a topic name with more.
 _TURN_BYTES = 256 * KIB
 _SHORT_ACK = Packing(">BBH").pack
 _LENGTHS = [wire.varint(length) for length in range(1024)]
@@ -26,11 +27,12 @@ class PacketEncoder:
     __slots__ = (
         "_aliases",
         "_connection",
-        "_displace",
+        "_dismiss",
         "_packets",
         "_size_bytes",
         "alias_maximum",
         "explains",
+        "is_bridge",
         "limit_bytes",
         "now_ns",
         "session",
@@ -39,9 +41,9 @@ class PacketEncoder:
     )
 
     def __init__(
-        self, connection: ClientConnection, now_ns: Callable[[], int], displace: Callable[[], None]
+        self, connection: ClientConnection, now_ns: Callable[[], int], dismiss: Callable[[bool], None]
     ) -> None:
-        self._connection, self.now_ns, self._displace = connection, now_ns, displace
+        self._connection, self.now_ns, self._dismiss = connection, now_ns, dismiss
         self._packets: list[bytes] = []
         self._size_bytes = 0
         self._aliases: dict[str, int] = {}
@@ -51,6 +53,7 @@ class PacketEncoder:
         self.window = self.alias_maximum = 0
         self.limit_bytes = wire.LARGEST_PACKET_BYTES
         self.explains = True
+        self.is_bridge = False
 
     def take(self) -> bytes:
         data, self._packets, self._size_bytes = b"".join(self._packets), [], 0
@@ -99,9 +102,9 @@ class PacketEncoder:
         for index, message in enumerate(messages):
             try:
                 if message.name != name or message.for_filter != via:
-                    topic = wire.text(
-                        message.name if message.name.isprintable() else UNFIT.sub("\ufffd", message.name)
-                    )
+                    topic = wire.text(message.name)
+                    if self.is_bridge and message.name.count("/") > _BRIDGE_SLASHES:
+                        raise OverflowError
                     name, via = message.name, message.for_filter
                     identifiers, keeps_retain = self._options(message)
                     has_options = bool(identifiers or self.alias_maximum)
@@ -140,8 +143,8 @@ class PacketEncoder:
     def flush(self) -> None:
         self._connection.flush()
 
-    def take_over(self) -> None:
-        self._displace()
+    def dismiss(self, by_admin: bool) -> None:
+        self._dismiss(by_admin)
 
     def _options(self, message: SessionMessage) -> tuple[list[int], bool]:
         """Return the identifiers of a message's subscriptions, and whether it keeps its retain flag."""
@@ -173,6 +176,5 @@ class PacketEncoder:
         if message.expires_ns:
             left_s = -((self.now_ns() - message.expires_ns) // SECOND_NS)
             items.append((Property.MESSAGE_EXPIRY, min(max(left_s, 1), 0xFFFF_FFFF)))
-        return properties.framed(
-            properties.encode(items) + (from_tags(message.tags) if message.tags else b"")
-        )
+        of_tags = from_tags(message.tags, not message.encoding) if message.tags else b""
+        return properties.framed(properties.encode(items) + of_tags)

@@ -7,6 +7,15 @@ class ClientConnection(Protocol):
     def take_slot(self, anonymous: bool) -> bool:
         """Count the client against Limits.Connections, and return whether there was room."""
 
+    def proven_user(self) -> str | None:
+        """Return the user that the connection itself shows, as by a certificate, or raise FatalProtocolError.
+
+        None means that the client has to log in.
+        """
+
+    def takes_passwords(self) -> bool:
+        """Return whether any password could be right."""
+
     def check_password(self, user: str, password: str) -> None:
         """Start the check. Its outcome goes to `MqttStateMachine.checked`, and packets wait until then."""
 
@@ -23,3 +32,7 @@ class ClientConnection(Protocol):
         """Give the state machine a turn."""
 
     def warn(self, cause: str) -> None: ...
+
+    def log_connect(self, details: str) -> None: ...
+
+    def log_disconnect(self, cause: str) -> None: ...

@@ -1,6 +1,7 @@
 """Handles a client's publishes. Those in a row with one topic and QoS enter the engine as one batch."""
 
-from ppmq.engine.log.batch import MqttOrigin, PublishOptions, make_batch
+from ppmq.config.listeners import MqttSettings
+from ppmq.engine.log.batch import Batch, MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.registry import Sessions
 from ppmq.engine.mqtt_sessions.session import Session
 from ppmq.mqtt.codec import messages, wire
@@ -14,14 +15,21 @@ from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.protocol.times import format_instant
 
+WHEN_DENIED_HINT = "; with `WhenDenied: drop`, a client of 3.1.1 would not be cut off for this"
+
+
+def bridge_state_name(client_id: str) -> str:
+    """Return the name under which Mosquitto's bridge says whether it is up. It does so unasked."""
+    return f"$SYS/broker/connection/{client_id}/state"
+
 
 class InboundState:
     """Holds the state of a connection's publishes that lasts from turn to turn."""
 
-    __slots__ = ("aliases", "receive_maximum", "unreleased")
+    __slots__ = ("aliases", "drops_denied", "receive_maximum", "unreleased")
 
-    def __init__(self, receive_maximum: int) -> None:
-        self.receive_maximum = receive_maximum
+    def __init__(self, listener: MqttSettings) -> None:
+        self.receive_maximum, self.drops_denied = listener.receive_maximum, listener.when_denied == "drop"
         self.aliases: dict[int, bytes] = {}
         # These packet ids at QoS 2 still count against the Receive Maximum.
         self.unreleased: set[int] = set()
@@ -68,7 +76,10 @@ class Publishing:
             message = messages.to_message(publish, self._limits)
         except PacketRejected as rejection:
             self.flush()
-            self._reject(qos, publish.packet_id, rejection)
+            if publish.name == bridge_state_name(self._session.client_id).encode():
+                self._acknowledge(qos, [publish.packet_id])
+            else:
+                self._reject(qos, publish.packet_id, rejection)
             return
         message.route_key = self._route_key
         if publish.properties and (lifetime_s := publish.properties.get(Property.MESSAGE_EXPIRY)) is not None:
@@ -86,8 +97,9 @@ class Publishing:
         received = self._session.entry.received
         self._inbound.unreleased.discard(packet_id)
         reason = Reason.SUCCESS if packet_id in received else Reason.PACKET_IDENTIFIER_NOT_FOUND
-        received.discard(packet_id)
-        self._keep_received()
+        if reason == Reason.SUCCESS:
+            received.remove(packet_id)
+            self._keep_received()
         self._encoder.answer(wire.PUBCOMP, packet_id, reason)
 
     def flush(self) -> None:
@@ -103,17 +115,31 @@ class Publishing:
         try:
             ingress.check_room(self._topic, batch)
         except Refused as refusal:
-            if len(taken) == 1:
-                self._reject(qos, packet_ids[0], PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message))
-                return
-            for message, packet_id in zip(taken, packet_ids, strict=True):
-                self._store([message], [packet_id])
+            self._handle_no_room(batch, packet_ids, refusal)
             return
-        if qos:  # The acknowledgement leaves only after the commit.
-            self._encoder.acknowledge(wire.PUBACK if qos == 1 else wire.PUBREC, packet_ids)
+        self._acknowledge(qos, packet_ids)
         ingress.publish(self._topic, batch)
+
+    def _handle_no_room(self, batch: Batch, packet_ids: list[int], refusal: Refused) -> None:
+        """Store as much of a batch as fits. What needs no room still goes to the connected subscribers."""
+        ingress, qos = self._sessions.ingress, self._qos
+        if not ingress.needs_disk(self._topic, batch):
+            self._acknowledge(qos, packet_ids)
+            ingress.publish_unstored(self._topic, batch)
+        elif len(packet_ids) > 1:
+            for message, packet_id in zip(batch.messages, packet_ids, strict=True):
+                self._store([message], [packet_id])
+        else:
+            self._reject(qos, packet_ids[0], PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message))
+            if not qos:
+                ingress.publish_unstored(self._topic, batch)
+
+    def _acknowledge(self, qos: int, packet_ids: list[int]) -> None:
+        """The acknowledgement leaves only after the commit."""
+        if qos:
+            self._encoder.acknowledge(wire.PUBACK if qos == 1 else wire.PUBREC, packet_ids)
         if qos == 2:
-            session.entry.received.update(packet_ids)
+            self._session.entry.received.update(packet_ids)
             self._inbound.unreleased.update(packet_ids)
             self._keep_received()
 
@@ -132,7 +158,7 @@ class Publishing:
 
     def _resolve_name(self, raw: bytes) -> None:
         name = messages.read_name(raw, self._limits)
-        if not self._acl.may_publish(self._session.entry.user, name):
+        if not self._acl.may_publish(self._acl.of(self._session), name):
             raise PacketRejected(Reason.NOT_AUTHORIZED, f"it may not publish to {quoted(name)}")
         topic, route_key = self._sessions.ingress.resolve(name)
         if topic != self._topic and self._messages:
@@ -159,12 +185,17 @@ class Publishing:
         """Refuse a publish.
 
         MQTT 3.1.1 has no refusal, and an ack would say that it is stored, so that connection ends.
+        Only WhenDenied lets a forbidden publish be acknowledged and dropped.
         """
+        outcome = "refused"
         if qos and self._encoder.version == V3:
-            # This is no PacketRejected, or `take` would blame it on a later publish.
-            raise FatalProtocolError(rejection.reason, rejection.cause)
+            is_denied = rejection.reason == Reason.NOT_AUTHORIZED
+            if not (is_denied and self._inbound.drops_denied):
+                # This is no PacketRejected, or `take` would blame it on a later publish.
+                raise FatalProtocolError(rejection.reason, rejection.cause + WHEN_DENIED_HINT * is_denied)
+            outcome = "acknowledged and dropped (WhenDenied: drop)"
         self._sessions.refusals[rejection.reason.name.lower()] += 1
-        self._connection.warn(f"a publish is refused: {rejection.cause}")
+        self._connection.warn(f"a publish is {outcome}: {rejection.cause}")
         if qos:
             first_byte = wire.PUBACK if qos == 1 else wire.PUBREC
             self._encoder.answer(first_byte, packet_id, rejection.reason, rejection.cause)

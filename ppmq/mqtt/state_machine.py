@@ -50,7 +50,7 @@ class MqttStateMachine:
         self._connection, self._listener = connection, listener
         self.stage = Stage.NEW
         self.framer = PacketFramer()
-        self.encoder = PacketEncoder(connection, time.time_ns, self._displace)
+        self.encoder = PacketEncoder(connection, time.time_ns, self._dismiss)
         self.keep_alive_s = 0
         self._connect: Connect | None = None  # The CONNECT is kept until it is answered.
         self._inbound: InboundState | None = None
@@ -60,6 +60,12 @@ class MqttStateMachine:
     @property
     def session(self) -> Session | None:
         return self.encoder.session
+
+    @property
+    def client_id(self) -> str:
+        """This is its session's id, or before that the one that it asks for. It may be empty."""
+        known = self.session or self._connect
+        return known.client_id if known else ""
 
     def has_work(self) -> bool:
         return self.stage not in (Stage.CHECKING, Stage.OVER) and self.framer.may_have_packet()
@@ -102,7 +108,7 @@ class MqttStateMachine:
                 sessions.refusals[fault.reason.name.lower()] += 1
             self._connection.warn(f"closing: {fault.cause}")
             self.send_disconnect(fault.reason, fault.cause)
-            self.end(sessions)
+            self.end(sessions, None)
 
     def send_disconnect(self, reason: Reason, cause: str) -> None:
         encoder = self.encoder
@@ -113,19 +119,22 @@ class MqttStateMachine:
         elif self.stage is not Stage.OPEN and reason in RETURN_CODES:
             encoder.send(wire.CONNACK, bytes([0, RETURN_CODES[reason]]))
 
-    def end(self, sessions: Sessions | None) -> None:
-        """End the connection.
+    def end(self, sessions: Sessions | None, cause: str | None) -> None:
+        """End the connection, and log the cause if there is one.
 
         Without `sessions` the session is left as it is, for another connection or engine.
         """
+        if cause and self.session:
+            self._connection.log_disconnect(cause)
         session, self.encoder.session, self.stage = self.session, None, Stage.OVER
         self.framer = PacketFramer()
         if session and sessions:
             sessions.detach(session)
 
-    def _displace(self) -> None:
-        self.send_disconnect(Reason.SESSION_TAKEN_OVER, "another connection has this client id")
-        self.end(None)
+    def _dismiss(self, by_admin: bool) -> None:
+        cause = "an operator has ended its session" if by_admin else "another connection has this client id"
+        self.send_disconnect(Reason.ADMINISTRATIVE_ACTION if by_admin else Reason.SESSION_TAKEN_OVER, cause)
+        self.end(None, cause)
         self._connection.wake()
 
     def _shake_hands(self, sessions: Sessions | None, first_byte: int, body: bytes) -> None:
@@ -138,11 +147,12 @@ class MqttStateMachine:
             if proof := self._authenticate(_running(sessions), body):
                 self._accept(_running(sessions), self._connect, *proof)
         elif first_byte == wire.DISCONNECT:
-            self.end(sessions)
+            self.end(sessions, None)
         else:
             raise protocol_error("only AUTH may come before CONNACK")
 
     def _log_in(self, sessions: Sessions, connect: Connect) -> None:
+        proven = self._connection.proven_user()
         if (method := connect.properties.get(Property.AUTHENTICATION_METHOD)) is not None:
             if method != METHOD:
                 raise FatalProtocolError(
@@ -152,7 +162,10 @@ class MqttStateMachine:
             self._scram = Scram(sessions.acl.users)
             data = connect.properties.get(Property.AUTHENTICATION_DATA)
             self._send_auth(Reason.CONTINUE_AUTHENTICATION, self._scram.step(data) if data else None)
-        elif connect.user or connect.password:
+        elif proven:
+            self._accept(sessions, connect, proven, None)
+        # Where nobody has a password, the login that a device has from its factory counts as none.
+        elif (connect.user or connect.password) and self._connection.takes_passwords():
             try:
                 password = (connect.password or b"").decode()
             except UnicodeDecodeError:
@@ -177,8 +190,10 @@ class MqttStateMachine:
         if not scram.proven:
             self._send_auth(Reason.CONTINUE_AUTHENTICATION, answer)
             return None
-        self._scram = None
-        return scram.proven_user(users), answer
+        self._scram, user = None, scram.proven_user(users)
+        if self._connection.proven_user() not in (None, user):
+            raise FatalProtocolError(Reason.NOT_AUTHORIZED, "its certificate names another user")
+        return user, answer
 
     def _send_auth(self, reason: Reason, data: bytes | None) -> None:
         told = [(Property.AUTHENTICATION_METHOD, METHOD), (Property.AUTHENTICATION_DATA, data)]
@@ -186,16 +201,15 @@ class MqttStateMachine:
 
     def _accept(self, sessions: Sessions, connect: Connect, user: str, proof: bytes | None) -> None:
         listener, encoder = self._listener, self.encoder
-        encoder.session = connecting.accept(
-            sessions, connect, user, proof, listener, encoder, self._connection
-        )
+        connecting.accept(sessions, connect, user, proof, listener, encoder, self._connection)
         self.keep_alive_s = connecting.keep_alive_s(connect, listener, encoder.version)
         self.stage, self._connect = Stage.OPEN, None
 
     def _handle_packets(self, sessions: Sessions, session: Session, taken: list[wire.Packet]) -> None:
         publishing: Publishing | None = None
         acked: list[int] = []
-        version, leaves = self.encoder.version, False
+        version = self.encoder.version
+        goodbye: int | None = None  # This has the reason of its DISCONNECT.
         fault: FatalProtocolError | None = None
         try:
             for first_byte, body in taken:
@@ -208,8 +222,7 @@ class MqttStateMachine:
                     publishing = publishing or self._publishing(sessions, session)
                     publishing.release(packets.ack(body, version)[0])
                 elif first_byte == wire.DISCONNECT:
-                    self._disconnect(session, body)
-                    leaves = True
+                    goodbye = self._disconnect(session, body)
                     break
                 else:
                     if publishing:
@@ -223,11 +236,11 @@ class MqttStateMachine:
             publishing.flush()
         if fault:
             raise fault
-        if leaves:
-            self.end(sessions)
+        if goodbye is not None:
+            self.end(sessions, f"it sent DISCONNECT{f' with reason {goodbye:#04x}' if goodbye else ''}")
 
     def _publishing(self, sessions: Sessions, session: Session) -> Publishing:
-        self._inbound = self._inbound or InboundState(self._listener.receive_maximum)
+        self._inbound = self._inbound or InboundState(self._listener)
         return Publishing(sessions, session, self._inbound, self.encoder, self._connection)
 
     def _handle(self, sessions: Sessions, session: Session, first_byte: int, body: bytes) -> None:
@@ -259,7 +272,8 @@ class MqttStateMachine:
         else:
             raise malformed(f"no packet starts with {first_byte:#04x} and has {len(body)} more bytes")
 
-    def _disconnect(self, session: Session, body: bytes) -> None:
+    def _disconnect(self, session: Session, body: bytes) -> int:
+        """Handle a DISCONNECT, and return its reason."""
         reason, found = packets.disconnect(body, self.encoder.version)
         entry = session.entry
         expiry_s = found.get(Property.SESSION_EXPIRY, entry.expiry_s)
@@ -268,6 +282,7 @@ class MqttStateMachine:
         entry.expiry_s = connecting.capped_expiry_s(expiry_s, self._listener)
         if reason == Reason.SUCCESS:
             entry.will = None
+        return reason
 
 
 def _running(sessions: Sessions | None) -> Sessions:

@@ -24,6 +24,8 @@ def subscribe(
     codes, cause = bytearray(), None
     for request in requests:
         try:
+            if encoder.is_bridge:  # It could not ask for these options, which MQTT 3.1.1 lacks.
+                request.no_local, request.retain_as_published = not request.filter.startswith(SHARE), True
             _subscribe(sessions, session, request, identifier)
             codes.append(request.qos)
         except PacketRejected as rejection:
@@ -56,7 +58,7 @@ def _subscribe(sessions: Sessions, session: Session, request: SubscriptionReques
     if len(request.filter.encode()) > limit_bytes or request.filter.count("/") >= _LEVELS:
         cause = f"a filter may have {_LEVELS} levels, and {limit_bytes} bytes (Limits.KeyBytes)"
         raise PacketRejected(Reason.TOPIC_FILTER_INVALID, cause)
-    access, filter = acl.access(session.entry.user), without_share(request.filter)
+    access, filter = acl.of(session), without_share(request.filter)
     if any(covers(denied, filter) for denied in access.deny):
         raise PacketRejected(Reason.UNSPECIFIED_ERROR, f"Deny bars {quoted(filter)}")
     dollar = filter.startswith("$")

@@ -99,6 +99,8 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     overview: bool = False
     search: str | None = None
     sessions: Int64 | None = None
+    redact: bool = False
+    client: str | None = None
     # AUTH
     user: str | None = None
     password: str | None = None

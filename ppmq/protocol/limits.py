@@ -37,3 +37,4 @@ class Limits(Struct, frozen=True, rename="pascal"):
     subscriptions: Count = 50_000
     retained: Count = 100_000
     session_messages: Count = 100_000  # Each MQTT session's queue may hold this many.
+    session_bytes: Size | None = None  # None means 64 MiB, or a quarter of a smaller MaxDiskBytes.

@@ -73,6 +73,9 @@ TABLE = [
     ("TRANSACTIONS", {}, EVERYBODY),
     ("PRODUCER", {"producer": "{}"}, EVERYBODY),
     ("STATS", {}, {"monitor", "admin"}),
+    ("SESSIONS", {}, {"monitor", "admin"}),
+    ("END", {"client": "c"}, ADMIN),
+    ("BRIDGE", {"client": "c"}, ADMIN),
 ]
 ROUTED = [
     {"Payload": route or "bare", "RouteKey": route} for route in ("open/a", "open/secret", "else", None)

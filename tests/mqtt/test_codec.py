@@ -22,6 +22,9 @@ SETTINGS = Settings("", "mem", mqtt=(LISTENER,), anonymous=Rights(publish=("#",)
 
 
 class WillingConnection:
+    def proven_user(self):
+        return None
+
     def __getattr__(self, name):
         return lambda *arguments: True
 
@@ -58,7 +61,7 @@ def feed(engine, pieces):
             engine.run_turn(lambda: None)
         if machine.stage is Stage.OVER:
             break
-    machine.end(sessions)
+    machine.end(sessions, None)
     return machine.encoder.take()
 
 
@@ -100,7 +103,7 @@ def test_damaged_packets_never_upset_the_engine(version):
         feed(engine, pieces)
     while engine.state.context.background:
         engine.run_turn(lambda: None)
-    stats = engine.state.sessions.stats()["mqtt"]
+    stats = engine.state.sessions.stats(None, None)[0]["mqtt"]
     assert {"malformed_packet", "protocol_error"} <= stats["refused"].keys()
     assert stats["acked"] > 0
     queues = engine.state.sessions.router.queues

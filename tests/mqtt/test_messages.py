@@ -127,7 +127,7 @@ def test_a_client_that_never_reads_stalls_nobody(broker):
     deaf.subscribe("a", 0)
     sub.subscribe("a", 0)
     for _ in range(100):
-        pub.publish("a", bytes(200_000), 0)
+        pub.publish("a", "x" * 200_000, 0)
         assert len(sub.take().payload) == 200_000
     assert mq.stats()["clients"]["deaf"]["ready"] > 0
     assert len(deaf.drain(100)) == 100

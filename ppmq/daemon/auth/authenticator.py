@@ -6,14 +6,16 @@ import ssl
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ppmq.config.errors import ConfigError
 from ppmq.config.listeners import ListenerSettings, TlsSettings
 from ppmq.config.settings import Settings
-from ppmq.config.users import UserSettings, Verifier
+from ppmq.config.users import UserSettings, Verifier, check_user_name
+from ppmq.daemon.auth.password_file import FileHash, read_password_file
 from ppmq.daemon.logs import log
-from ppmq.engine.core.access import ANONYMOUS, EVERYTHING, Access
+from ppmq.daemon.net.tls import UserFromCertContext
+from ppmq.engine.core.access import ANONYMOUS, EVERYTHING, Access, RightsTable
 from ppmq.engine.core.client import Client
 from ppmq.protocol.errors import Code, Refused, quoted
 
@@ -35,10 +37,11 @@ class AuthenticatedConnection(Protocol):
 class AuthConfig(Struct, frozen=True):
     """Holds all that an Authenticator takes from the config, and from the files that the config names."""
 
-    by_name: dict[str, Access]  # This includes ANONYMOUS, if clients may connect without a login.
+    rights: RightsTable
     by_uid: dict[int, Access]
     by_unix_user: dict[str, Access]  # The keys are UnixUser values, as the config spells them.
-    verifiers: dict[str, Verifier]
+    verifiers: dict[str, Verifier | FileHash]
+    takes_passwords: bool  # This is also set while the PasswordFile is empty.
     listeners: dict[Address, ListenerSettings]
     contexts: dict[Address, ssl.SSLContext]
     digests: dict[str, bytes]  # This maps the path of each TLS file to a digest of its content.
@@ -52,17 +55,19 @@ class Authenticator:
 
     def prepare(self, settings: Settings) -> AuthConfig:
         """Read the settings for `apply`, without changing anything yet. Bad ones raise ConfigError."""
-        by_name = {user.name: Access.of(user.name, user) for user in settings.users}
-        if settings.anonymous:
-            by_name[ANONYMOUS] = Access.of(ANONYMOUS, settings.anonymous)
+        verifiers: dict[str, Verifier | FileHash] = {}
+        if settings.password_file:
+            verifiers |= read_password_file(settings.password_file)
+        verifiers |= {u.name: Verifier.parse(u.password_hash) for u in settings.users if u.password_hash}
         listeners = {entry.host_and_port(): entry for each in settings.listeners().values() for entry in each}
         secured = {address: entry.tls for address, entry in listeners.items() if entry.tls}
         digests = {path: digest for tls in secured.values() for path, digest in _digests(tls)}
         return AuthConfig(
-            by_name,
+            RightsTable(settings),
             _unix_users(settings.users),
-            {user.unix_user: by_name[user.name] for user in settings.users if user.unix_user},
-            {user.name: Verifier.parse(user.password_hash) for user in settings.users if user.password_hash},
+            {user.unix_user: Access.of(user.name, user) for user in settings.users if user.unix_user},
+            verifiers,
+            bool(verifiers or settings.password_file),
             listeners,
             {address: _tls_context(tls) for address, tls in secured.items()},
             digests,
@@ -80,12 +85,18 @@ class Authenticator:
         if self._passwords:
             self._passwords.load(config.verifiers)
         self._auth_config = config
-        self.anonymous = config.by_name.get(ANONYMOUS)
+        self.anonymous = self._access_of(ANONYMOUS)
+        self.takes_passwords = config.takes_passwords
 
     def renewals(self, config: AuthConfig) -> list[str]:
-        """Return a line for each TLS file whose content differs in this config."""
+        """Return a line for each TLS file or PasswordFile whose content differs in this config."""
         old = self._auth_config.digests
-        return [f"Tls: {path} is new" for path, new in config.digests.items() if old.get(path, new) != new]
+        lines = [f"Tls: {path} is new" for path, new in config.digests.items() if old.get(path, new) != new]
+        before, after = (
+            {name: hashed for name, hashed in each.verifiers.items() if isinstance(hashed, FileHash)}
+            for each in (self._auth_config, config)
+        )
+        return lines + ["PasswordFile: its users or passwords are new"] * (before != after)
 
     def of_uid(self, uid: int, account: str | None = None) -> Access:
         """Return the rights of a client of the Unix socket.
@@ -99,10 +110,24 @@ class Authenticator:
 
     def rights_now(self, access: Access) -> Access | None:
         """Return a network client's rights: the same object if unchanged, or None if its user is gone."""
-        now = self._auth_config.by_name.get(access.user)
-        if access.user != ANONYMOUS and access.user not in self._auth_config.verifiers:
+        user, by_certificate = access.user, access.by_certificate
+        if not (by_certificate or user == ANONYMOUS or user in self._auth_config.verifiers):
             return None
+        if (now := self._access_of(user)) and by_certificate:
+            now = structs.replace(now, by_certificate=True)
         return access if now == access else now
+
+    def of_certificate(self, common_names: tuple[str, ...]) -> Access:
+        """Return the rights of the user whom a verified certificate names, or raise Refused."""
+        try:
+            if len(common_names) != 1:
+                raise ValueError(f"it has {len(common_names)} common names, and must have one")
+            if "$" in (user := common_names[0]):
+                raise ValueError(f"its common name {quoted(user)} has a $")
+            check_user_name(user)
+        except ValueError as error:
+            raise Refused(Code.DENIED, f"the certificate names no user: {error}") from None
+        return structs.replace(self._admit(user), by_certificate=True)
 
     def current(self, listener: _Listener) -> _Listener:
         """Return the listener's settings as of the last reload."""
@@ -118,15 +143,32 @@ class Authenticator:
         cancelled.
         """
         if self._passwords and await self._passwords.check(user, password, host):
-            return self._auth_config.by_name[user]
+            try:
+                return self._admit(user)
+            except Refused as refusal:
+                log.warning("refused a login from %s: %s", host, refusal.message)
+                raise
         # An unknown name may be a password that was typed in the wrong place.
-        who = f"user {quoted(user)}" if user in self._auth_config.by_name else "an unknown user"
+        is_known = user in self._auth_config.verifiers or user in self._auth_config.rights.users
+        who = f"user {quoted(user)}" if is_known else "an unknown user"
         log.warning("failed login from %s as %s", host, who)
         raise Refused(Code.DENIED, "wrong user or password")
 
     def close(self) -> None:
         if self._passwords:
             self._passwords.close()
+
+    def _access_of(self, user: str) -> Access | None:
+        rights = self._auth_config.rights.on_network(user)
+        return Access.of(user, rights) if rights else None
+
+    def _admit(self, user: str) -> Access:
+        """Return the rights of a user who has proved to be that, or raise Refused."""
+        if access := self._access_of(user):
+            return access
+        if user in self._auth_config.rights.users:
+            raise Refused(Code.DENIED, f"user {quoted(user)} has only a UnixUser, and so no network login")
+        raise Refused(Code.DENIED, f"user {quoted(user)} is not under Users, and there is no AnyUser")
 
 
 def _unix_users(users: tuple[UserSettings, ...]) -> dict[int, Access]:
@@ -161,7 +203,7 @@ def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
             f"Tls: the key in {tls.key or tls.cert} is encrypted; give one without a passphrase"
         )
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = (UserFromCertContext if tls.user_from_cert else ssl.SSLContext)(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
     # TLS tickets that a client leaves unread would turn its close into a reset, which loses its last frames.
     context.num_tickets = 0

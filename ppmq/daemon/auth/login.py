@@ -1,12 +1,13 @@
-"""Identifies a native client: by its uid on the Unix socket, and by AUTH or Anonymous on the network."""
+"""Identifies a native client: by its uid on the Unix socket, else by its certificate, AUTH or Anonymous."""
 
 import asyncio
 from collections.abc import Callable
 
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.logs import log
 from ppmq.daemon.net.connection_info import ConnectionInfo, UnixCredentials
 from ppmq.daemon.net.connection_limits import ConnectionLimits
-from ppmq.engine.core.access import Access
+from ppmq.engine.core.access import ANONYMOUS, Access
 from ppmq.engine.core.client import Client
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
@@ -33,6 +34,7 @@ class Login:
         )
         self._left = False
         self._credentials: UnixCredentials | None = None
+        self._by_certificate = False
         self._checking: asyncio.Task[Access | Refused] | None = None
         self._failures = 0
         self._refusal = Refused(Code.DENIED, "log in first, with AUTH")
@@ -49,7 +51,9 @@ class Login:
             return
         self._client.peer = self._slot.host + through
         self._slot.expire = lambda: fail(self._too_late())
-        if self._authenticator.anonymous and not self._accept(self._authenticator.anonymous):
+        if info.common_names is not None:
+            self._accept_certificate(info.common_names)
+        elif self._authenticator.anonymous and not self._accept(self._authenticator.anonymous):
             self._refusal = self._too_many_connections()
 
     def is_checking(self) -> bool:
@@ -70,8 +74,10 @@ class Login:
         if frame_bytes > (limit_bytes := self._connection_limits.limits.frame_bytes_before_auth):
             cause = f"an AUTH may have {limit_bytes} bytes (Limits.FrameBytesBeforeAuth)"
             raise Refused(Code.TOO_LARGE, cause)
-        if self._credentials:
-            return True  # The kernel has said who it is, and no password changes that.
+        if self._by_certificate and not self.logged_in:
+            raise self._refusal.with_traceback(None)
+        if self._credentials or self._by_certificate:
+            return True  # The kernel or a certificate has said who it is, and no password changes that.
         if not frame.user or not frame.password:
             raise Refused(Code.INVALID, f"{'password' if frame.user else 'user'} is missing")
         client = self._client
@@ -137,8 +143,17 @@ class Login:
         except Refused as refusal:
             return refusal
 
+    def _accept_certificate(self, common_names: tuple[str, ...]) -> None:
+        self._by_certificate = True
+        try:
+            if not self._accept(self._authenticator.of_certificate(common_names)):
+                self._refusal = self._too_many_connections()
+        except Refused as refusal:
+            log.warning("refused a login from %s: %s", self._slot.host, refusal.message)
+            self._refusal = BadFrame(refusal.code, refusal.message, fatal=True)
+
     def _accept(self, access: Access) -> bool:
-        if not (self._left or self._slot.take(anonymous=access is self._authenticator.anonymous)):
+        if not (self._left or self._slot.take(anonymous=access.user == ANONYMOUS)):
             return False
         self._client.access, self.logged_in = access, True
         if not self._left:

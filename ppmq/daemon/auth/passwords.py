@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from scramp import ScramException, ScramMechanism
 
 from ppmq.config.users import Verifier
+from ppmq.daemon.auth.password_file import FileHash
 from ppmq.protocol.errors import Code, Refused
 
 PASSWORD_BYTES = 1024
@@ -18,6 +19,8 @@ _ITERATIONS = 600_000
 _SALT_BYTES = 16
 _QUEUED_HASHES = 128
 _SCRAM = ScramMechanism("SCRAM-SHA-256")
+
+StoredHash = Verifier | FileHash
 
 
 def hash_password(password: str) -> Verifier:
@@ -39,16 +42,17 @@ class Passwords:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(min(4, max(1, len(os.sched_getaffinity(0)) // 2)), "ppmq-login")
         self._key = os.urandom(32)
-        self._verifiers: Mapping[str, Verifier] = {}
+        self._verifiers: Mapping[str, StoredHash] = {}
         self._iterations = _ITERATIONS
         # For each verifier, this remembers a keyed digest of the password that matched.
-        self._proven: dict[Verifier, bytes] = {}
+        self._proven: dict[StoredHash, bytes] = {}
         self._host_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._hashing: dict[asyncio.Future[bool], asyncio.Lock] = {}
 
-    def load(self, verifiers: Mapping[str, Verifier]) -> None:
+    def load(self, verifiers: Mapping[str, StoredHash]) -> None:
         self._verifiers = verifiers
-        self._iterations = max((v.iterations for v in verifiers.values()), default=_ITERATIONS)
+        own = [each.iterations for each in verifiers.values() if isinstance(each, Verifier)]
+        self._iterations = max(own, default=_ITERATIONS)
         self._proven = {v: self._proven[v] for v in verifiers.values() if v in self._proven}
 
     async def check(self, user: str, password: str, host: str) -> bool:
@@ -85,11 +89,15 @@ class Passwords:
         self._threads.shutdown(cancel_futures=True)
 
 
-def _matches(password: str, verifier: Verifier | None, iterations: int) -> bool:
+def _matches(password: str, verifier: StoredHash | None, iterations: int) -> bool:
     """Check a password.
 
     A mismatch always costs `iterations`, so its timing does not show whether the user exists.
     """
+    if isinstance(verifier, FileHash):
+        if verifier.matches(password):
+            return True
+        verifier = None
     wanted = verifier or Verifier(iterations, bytes(_SALT_BYTES), b"", b"")
     derived = _derive(password, wanted.iterations, wanted.salt)
     if derived and hmac.compare_digest(derived.stored_key, wanted.stored_key):

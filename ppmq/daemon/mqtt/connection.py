@@ -7,9 +7,11 @@ from ppmq.config.listeners import MqttSettings
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.base_connection import ENDED, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
+from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
 from ppmq.engine.core.access import Access
 from ppmq.engine.engine import Engine
+from ppmq.engine.mqtt_sessions.session import BRIDGE_USER
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason
 from ppmq.mqtt.state_machine import MqttStateMachine, Stage
 from ppmq.protocol.errors import Code, Refused, quoted
@@ -24,8 +26,8 @@ _LARGE_READ = memoryview(bytearray(_TURN_BYTES))
 _SMALL_READ = _LARGE_READ[: 4 * KIB]
 
 
-class MqttConnection(BaseConnection):
-    __slots__ = ("_checking", "_connack_sent", "_fault", "_heard_s", "_keep_alive_timer", "_machine", "_slot")
+class MqttConnection(BaseConnection, asyncio.BufferedProtocol):
+    __slots__ = ("_checking", "_connack_sent", "_fault", "_heard_s", "_info", "_keep_alive_timer", "_machine")
 
     TURN_BYTES = _TURN_BYTES
 
@@ -42,11 +44,18 @@ class MqttConnection(BaseConnection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._slot = cast(Layer, transport).info.slot
+        if isinstance(transport, Layer):
+            self._info = transport.info
+        else:
+            limits = self._shared.connection_limits
+            self._info = unix_connection_info(cast(asyncio.Transport, transport), limits)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         is_open = self._machine.stage is Stage.OPEN
         return _LARGE_READ if is_open and self._budget.has_shared_input() else _SMALL_READ
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(_LARGE_READ[:nbytes])
 
     def data_received(self, data: Data) -> None:
         machine = self._machine
@@ -60,16 +69,31 @@ class MqttConnection(BaseConnection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._info.slot.leave()
         if self._checking:
             self._checking.cancel()
 
     # The state machine calls these.
 
     def take_slot(self, anonymous: bool) -> bool:
-        if self._transport and not self._slot.take(anonymous=anonymous):
+        if self._transport and not self._info.slot.take(anonymous=anonymous):
             return False
         self._shared.authenticator.authenticated[self] = None
         return True
+
+    def proven_user(self) -> str | None:
+        info, authenticator = self._info, self._shared.authenticator
+        if local := info.credentials:
+            if not authenticator.of_uid(local.uid, local.account).admin:
+                raise FatalProtocolError(Reason.NOT_AUTHORIZED, "running a bridge needs Admin")
+            return BRIDGE_USER
+        try:
+            return None if info.common_names is None else authenticator.of_certificate(info.common_names).user
+        except Refused as refusal:
+            raise FatalProtocolError(Reason.NOT_AUTHORIZED, refusal.message) from None
+
+    def takes_passwords(self) -> bool:
+        return self._shared.authenticator.takes_passwords
 
     def check_password(self, user: str, password: str) -> None:
         self._checking = asyncio.create_task(self._check(user, password))
@@ -81,9 +105,15 @@ class MqttConnection(BaseConnection):
             self.send(data)
 
     def warn(self, cause: str) -> None:
-        session = self._machine.session
-        who = f" {quoted(session.client_id)} of user {quoted(session.entry.user)}" if session else ""
-        log.warning("MQTT client%s at %s: %s", who, self._slot.host, cause)
+        log.warning("%s: %s", self._who(), cause)
+
+    # Repeats are held back by the place that logs, so neither of these can hide the other, or a warning.
+
+    def log_connect(self, details: str) -> None:
+        log.info("%s connected: %s", self._who(), details)
+
+    def log_disconnect(self, cause: str) -> None:
+        log.info("%s disconnected: %s", self._who(), cause)
 
     # The engine loop calls these.
 
@@ -99,7 +129,7 @@ class MqttConnection(BaseConnection):
         if self._checking and self._checking.done():
             checked, self._checking = self._checking, None
             if checked.cancelled():
-                machine.end(sessions)
+                machine.end(sessions, None)
             else:
                 machine.checked(sessions, checked.result())
                 self._heard_s = engine_loop.clock.now_s()
@@ -108,7 +138,7 @@ class MqttConnection(BaseConnection):
             self._heard_s, self._half_sent_s = engine_loop.clock.now_s(), None
             self._unread_bytes += before_bytes - len(machine.framer) if self._blocked else 0
         if self._state >= ENDED and not (machine.has_work() or machine.stage is Stage.CHECKING):
-            machine.end(sessions)
+            machine.end(sessions, "its connection ended without a DISCONNECT")
         if self._woken and sessions:
             self._woken = False
             machine.wake(sessions)
@@ -160,18 +190,29 @@ class MqttConnection(BaseConnection):
             machine.session.sink = None
             if self._connack_sent:
                 machine.send_disconnect(reason, cause)
-        machine.end(None)
+        machine.end(None, cause)
         self.flush()
         self._finish()
 
     def review_rights(self) -> None:
-        session = self._machine.session
-        if session and self._shared.authenticator.rights_now(Access(session.entry.user)) is None:
+        session, authenticator, info = self._machine.session, self._shared.authenticator, self._info
+        if local := info.credentials:
+            is_admitted = authenticator.of_uid(local.uid, local.account).admin
+        else:
+            access = session and Access(session.entry.user, by_certificate=info.common_names is not None)
+            is_admitted = not access or authenticator.rights_now(access) is not None
+        if not is_admitted:
             self._fail(Reason.NOT_AUTHORIZED, "its user has left the config")
+
+    def _who(self) -> str:
+        who = f" {quoted(client_id)}" if (client_id := self._machine.client_id) else ""
+        if session := self._machine.session:
+            who += f" of user {quoted(session.entry.user)}"
+        return f"MQTT client{who} at {self._info.slot.host or 'the Unix socket'}"
 
     async def _check(self, user: str, password: str) -> FatalProtocolError | None:
         try:
-            await self._shared.authenticator.log_in(user, password, self._slot.host)
+            await self._shared.authenticator.log_in(user, password, self._info.slot.host)
         except Refused as refusal:
             busy = refusal.code == Code.UNAVAILABLE
             reason = Reason.SERVER_BUSY if busy else Reason.BAD_USER_NAME_OR_PASSWORD

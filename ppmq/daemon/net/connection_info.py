@@ -26,6 +26,8 @@ class ConnectionInfo(Struct):
     slot: ConnectionSlot
     node: str = ""  # This names the cluster node that relays the client, if one does.
     credentials: UnixCredentials | None = None  # A network client has none.
+    # On a listener with UserFromCert, these are the common names of the client's verified certificate.
+    common_names: tuple[str, ...] | None = None
     # A WebSocket sets this while its input so far ends with a whole message. No frame may go on from there.
     at_message_end: bool = False
 

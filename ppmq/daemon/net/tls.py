@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from ppmq.daemon.logs import log
+from ppmq.daemon.net.connection_info import ConnectionInfo
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
@@ -18,6 +19,10 @@ from ppmq.protocol.limits import KIB
 _RECORD_BYTES = 16 * KIB
 _WRITE_BYTES = 2 * _RECORD_BYTES
 _SMALL_READ = memoryview(bytearray(_RECORD_BYTES))
+
+
+class UserFromCertContext(ssl.SSLContext):
+    """Under this context, a client's certificate says who its user is."""
 
 
 class Tls(Layer):
@@ -40,6 +45,13 @@ class Tls(Layer):
         elif not self._tls.server_side:
             self._decrypt()
             self._flush()
+
+    @property
+    def info(self) -> ConnectionInfo:
+        info = super().info
+        if info.common_names is None and self._open and isinstance(self._tls.context, UserFromCertContext):
+            info.common_names = _common_names(self._tls.getpeercert() or {})
+        return info
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self.above.get_buffer(sizehint) if self._open else _SMALL_READ
@@ -143,3 +155,9 @@ class Tls(Layer):
     def _flush(self) -> None:
         if self._outgoing.pending:
             self.below.write(self._outgoing.read())
+
+
+def _common_names(certificate: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(
+        value for part in certificate.get("subject", ()) for key, value in part if key == "commonName"
+    )

@@ -14,6 +14,7 @@ from ppmq.engine.commands import (
     pipelines,
     read,
     reload,
+    sessions,
     stats,
     transactions,
     watch,
@@ -60,6 +61,9 @@ COMMANDS: dict[str, Handler] = {
     "WHY": why.why,
     "PAUSE": pause.pause,
     "RESUME": pause.resume,
+    "SESSIONS": sessions.list_sessions,
+    "END": sessions.end,
+    "BRIDGE": sessions.bridge,
     "BACKUP": backup.backup,
     "RELOAD": reload.reload,
 }

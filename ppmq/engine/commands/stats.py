@@ -47,12 +47,13 @@ def stats(request: Request) -> Step:
             topics[name] = Raw(json.encode((yield from collector.of_topic(topic))))
         states = Counter(transaction.state() for transaction in state.transactions.open.values())
         host, disk = state.host.stats(), state.context.writes.store.usage()
+        mqtt, mqtt_troubles = state.sessions.stats(search, sessions) if state.sessions else ({}, {})
         return host | {
-            "trouble": dict(diagnosis.daemon_troubles(host, disk, states["parked"])),
+            "trouble": dict(diagnosis.daemon_troubles(host, disk, states["parked"])) | mqtt_troubles,
             "disk": disk,
             "transactions": {name: states[name] for name in ("open", "checking", "parked")},
             "watches": state.watchers.index.count,
-            **(state.sessions.stats(search, sessions) if state.sessions else {}),
+            **mqtt,
             "topic_count": known.state.count,
             "topics": topics,
             **more,

@@ -1,5 +1,7 @@
 """Maps MQTT's topic names to topics, and hands MQTT's publishes to the Publisher."""
 
+from contextlib import nullcontext
+
 from ppmq.engine.core.access import address
 from ppmq.engine.log.batch import Batch, MqttOrigin
 from ppmq.engine.mqtt_sessions.acl import AclCache
@@ -59,10 +61,29 @@ class MqttIngress:
         topic = self._topics.get(topic_name)
         return topic is not None and topic.retained.owner(message.route_key or "") == user
 
+    def needs_disk(self, topic_name: str, batch: Batch) -> bool:
+        """Say whether anybody would hold these messages, or get them through a queue."""
+        if batch.messages[0].retain or self._needs_log(topic_name, self._topics.get(topic_name)):
+            return True
+        return self._router.needs_queue(topic_name, batch)
+
+    def publish_unstored(self, topic_name: str, batch: Batch) -> None:
+        """Pass messages for which there is no room to the connections that take them at QoS 0."""
+        with self._writes.lazy:
+            self._router.route_unstored(topic_name, batch)
+
     def publish(self, topic_name: str, batch: Batch) -> None:
-        topic, first = self._topics.get(topic_name), batch.messages[0]
-        if topic_name == BUILT_IN_TOPIC and not (first.retain or self._needs_log(topic)):
-            self._router.route_without_topic(batch)
+        """Publish a batch. At QoS 0 its sync is put off, unless a reader that must wait for that is there."""
+        topic = self._topics.get(topic_name)
+        self._publisher.flush()  # What frames have staged must ask for its own sync.
+        is_awaited = _origin(batch).qos or self._has_live_reader(topic_name, topic)
+        with nullcontext() if is_awaited else self._writes.lazy:
+            self._publish(topic_name, topic, batch)
+
+    def _publish(self, topic_name: str, topic: Topic | None, batch: Batch) -> None:
+        first = batch.messages[0]
+        if topic_name == BUILT_IN_TOPIC and not (first.retain or self._needs_log(topic_name, topic)):
+            self._router.route(topic_name, batch, True)
             return
         if topic is None or topic.orphaned:
             topic = self._catalog.declare_topic(topic_name, None, topic_name != BUILT_IN_TOPIC)
@@ -71,11 +92,24 @@ class MqttIngress:
             built_in.retained.clear(address(topic_name, first.route_key))
         self._publisher.publish(topic, batch)
 
-    def _needs_log(self, built_in: Topic | None) -> bool:
-        """Say whether anything but sessions would see a message of the built-in topic."""
-        if any(observer.needs_lines(BUILT_IN_TOPIC) for observer in self._observers):
+    def _needs_log(self, name: str, topic: Topic | None) -> bool:
+        """Say whether anything but sessions would see a message of this topic."""
+        if self._is_watched(name) or (topic is None and name != BUILT_IN_TOPIC):
             return True
-        return bool(built_in and (built_in.queues or built_in.cursors.by_name or built_in.settings.history))
+        return bool(topic and (topic.queues or topic.cursors.by_name or topic.settings.history))
+
+    def _has_live_reader(self, name: str, topic: Topic | None) -> bool:
+        """Say whether a watcher or a worker may get a message of this topic without asking first.
+
+        Any other reader sends a command, and the reply to that follows a sync of all that waits for one.
+        """
+        if self._is_watched(name) or (name != BUILT_IN_TOPIC and (topic is None or topic.orphaned)):
+            return True
+        queues = topic.queues.values() if topic else ()
+        return any(queue.dispatcher.consumers or queue.subscriber.socket for queue in queues)
+
+    def _is_watched(self, name: str) -> bool:
+        return any(observer.needs_lines(name) for observer in self._observers)
 
     def _may_create(self, name: str) -> bool:
         topics, limits = self._topics, self._acl.settings.limits

@@ -7,6 +7,7 @@ message keeps its packet id over a restart.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import compress
 
 from msgspec import Struct, msgpack
 
@@ -60,6 +61,9 @@ class SessionQueue:
     def waiting(self) -> int:
         return sum(map(self.store.count, _LANES))
 
+    def size_bytes(self) -> int:
+        return self.store.state.size_bytes
+
     def is_released(self, packet_id: int) -> bool:
         return self.window.in_flight[packet_id] == _RELEASED
 
@@ -85,6 +89,7 @@ class SessionQueue:
         self._wake()
 
     def dropped(self, offsets: Sequence[int], reason: str) -> None:
+        self._uncount(offsets)
         self._log.count_drops(self._client_id, offsets, reason)
 
     def is_in_flight(self, offset: int) -> bool:
@@ -98,11 +103,13 @@ class SessionQueue:
         self._log.count(enqueued=mask.bit_count())
         for page, part in paged(first, mask):
             self.store.add_plain(_LANES[qos], page, part)
+            self.store.state.size_bytes += sum(self._log.sizes(members(part, page << PAGE_BITS)))
 
     def add_timed(self, qos: int, offset: int, due_ns: int, expires_ns: int) -> None:
         self._log.count(enqueued=1)
         lane = DELAYED if due_ns else _LANES[qos]
         self.store.add(Reference(offset, offset, 2 - qos, lane, due_ns, expires_ns))
+        self.store.state.size_bytes += self._log.sizes((offset,))[0]
 
     def evict(self, limit: int, most: int) -> None:
         """Drop at most this many messages to come down to the limit, in the order of `WhenFull: drop`."""
@@ -117,6 +124,33 @@ class SessionQueue:
                 qos, page, mask = run
                 self._end(_LANES[qos], page, self._make_plain(page, lowest_bits(mask, excess)), "queue_full")
             elif reference := next(store.walk(DELAYED, DELAYED), None):
+                store.drop(reference, "queue_full")
+            else:
+                return
+
+    def evict_bytes(self, limit_bytes: int, first: int, added_bytes: int) -> None:
+        """Come down to the limit, now that this many bytes were added from the offset `first` on.
+
+        A message that is too large for an empty queue goes alone. Otherwise the order is that of `evict`.
+        Each step frees about twice what it added at most, so a lowered limit acts gradually.
+        """
+        store, log = self.store, self._log
+        target_bytes = max(limit_bytes, self.size_bytes() - 2 * added_bytes)
+        for lane in (*_LANES, DELAYED) if added_bytes > limit_bytes else ():
+            position = first
+            while found := store.lane(lane).next_from(position):
+                offsets = members(found[1], found[0] << PAGE_BITS)
+                for offset in compress(offsets, [size > limit_bytes for size in log.sizes(offsets)]):
+                    store.drop(store.reference(lane, offset), "queue_full")
+                position = offsets[-1] + 1
+        store.timers.fire_due(self._now_ns())
+        start = log.state.sized_from  # What was queued before bytes were counted is never dropped for them.
+        while (excess_bytes := self.size_bytes() - target_bytes) > 0:
+            if run := self._next_run((0,), start) or self._next_run((1, 2), start):
+                qos, page, mask = run
+                mask = lowest_bits(mask, log.count_to_free(members(mask, page << PAGE_BITS), excess_bytes))
+                self._end(_LANES[qos], page, self._make_plain(page, mask), "queue_full")
+            elif reference := next(store.walk(DELAYED, DELAYED, start), None):
                 store.drop(reference, "queue_full")
             else:
                 return
@@ -251,18 +285,25 @@ class SessionQueue:
             self.store.drop_plain(lane, page, mask, reason)
         elif mask:
             self.store.ack_plain(lane, page, mask)
+            self._uncount(members(mask, page << PAGE_BITS))
             self._log.count(acked=mask.bit_count())
 
-    def _next_run(self, levels: tuple[int, ...]) -> tuple[int, int, int] | None:
+    def _uncount(self, offsets: Sequence[int]) -> None:
+        """These messages have just left the queue."""
+        state = self.store.state
+        state.size_bytes = state.size_bytes - self._log.counted_bytes(offsets) if self.store.size() else 0
+
+    def _next_run(self, levels: tuple[int, ...], start: int = 0) -> tuple[int, int, int] | None:
         """Find the oldest waiting message at these QoS levels, and those that follow it at the same one.
 
-        Return their QoS, page and mask.
+        Return their QoS, page and mask. Those before the offset `start` are passed over.
         """
         lanes = self.store.lanes
         heads = sorted(
             ((found[0] << PAGE_BITS) + lowest(found[1]), qos, *found)
             for qos in levels
-            if _LANES[qos] in lanes and (found := lanes[_LANES[qos]].next_waiting())
+            if (lane := lanes.get(_LANES[qos])) is not None
+            and (found := lane.next_from(start) if start > 1 else lane.next_waiting())
         )
         if not heads:
             return None

@@ -5,17 +5,27 @@ from contextlib import nullcontext
 
 from msgspec import msgpack
 
+from ppmq.config.bridges import BRIDGE_PREFIX
 from ppmq.config.settings import Settings
 from ppmq.engine.core import keys
+from ppmq.engine.core.access import ANONYMOUS
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.log.batch import MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.acl import AclCache
+from ppmq.engine.mqtt_sessions.bridges import BridgeStates, bridge_trouble
 from ppmq.engine.mqtt_sessions.ingress import MqttIngress
 from ppmq.engine.mqtt_sessions.queue import SessionQueue
 from ppmq.engine.mqtt_sessions.router import SessionRouter
-from ppmq.engine.mqtt_sessions.session import FOREVER_S, MqttSink, Session, SessionEntry, Subscription
-from ppmq.engine.mqtt_sessions.stats import session_stats
+from ppmq.engine.mqtt_sessions.session import (
+    BRIDGE_USER,
+    FOREVER_S,
+    MqttSink,
+    Session,
+    SessionEntry,
+    Subscription,
+)
+from ppmq.engine.mqtt_sessions.stats import describe_session, session_stats
 from ppmq.engine.publish.publisher import Publisher
 from ppmq.engine.topics.catalog import Catalog
 from ppmq.engine.topics.topic import TopicServices
@@ -23,6 +33,8 @@ from ppmq.protocol.addresses import BUILT_IN_TOPIC
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.protocol.times import format_instant
+
+_BRIDGED = Subscription(1, no_local=True, retain_as_published=True)
 
 
 class Sessions:
@@ -40,21 +52,24 @@ class Sessions:
         self.router = SessionRouter(services, trash, self.acl)
         self.ingress = MqttIngress(services, catalog, publisher, self.router, self.acl)
         self.by_id: dict[str, Session] = {}
+        self.bridges = BridgeStates(self.by_id, self.acl)
         self.refusals: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()  # This counts the sessions of each user.
         if settings.mqtt:
             catalog.declare_topic(BUILT_IN_TOPIC, None)
         self._load()
+        self._set_up_bridges()
 
     # The engine calls these methods.
 
     def configure(self, settings: Settings) -> None:
         self.acl.configure(settings)
         self.router.subscriptions.clear_cache()
+        self._set_up_bridges()
 
     def before_commit(self) -> None:
         """Give out packet ids, so that the turn's commit covers them."""
-        if self.by_id:
+        if self.by_id or self.router.unrouted:
             self.router.fill_connections()
             for session in self.router.queues.evict_idle():
                 self._set_timer(session)
@@ -64,11 +79,34 @@ class Sessions:
         if self.router.flush():
             self._context.dispatchers[self] = None
 
-    def stats(self, search: str | None, count: int | None) -> dict[str, object]:
+    # Commands call these methods.
+
+    def stats(self, search: str | None, count: int | None) -> tuple[dict[str, object], dict[str, str]]:
+        """Return MQTT's part of the reply to STATS, and its troubles by their code."""
         if not (self.by_id or self.acl.settings.mqtt):
-            return {}
-        listed = session_stats(self.by_id, self.router, search, count)
-        return {"mqtt": listed | {"refused": dict(self.refusals)}}
+            return {}, {}
+        bridges = {
+            session.client_id.removeprefix(BRIDGE_PREFIX): self.describe(session)
+            | self.bridges.describe(session)
+            for session in self.bridges.sessions()
+        }
+        trouble = "; ".join(filter(None, (bridge_trouble(*each) for each in bridges.items())))
+        mqtt = session_stats(self.by_id, self.router, search, count) | {
+            "refused": dict(self.refusals),
+            "bridges": bridges,
+        }
+        return {"mqtt": mqtt}, {"bridges": trouble} if trouble else {}
+
+    def describe(self, session: Session) -> dict[str, object]:
+        return describe_session(session, self.router, self.now_ns())
+
+    def end(self, session: Session) -> int:
+        """End a session for an operator, and return how many messages it held. A bridge's begins anew."""
+        count = self.router.queues.size(session)
+        if self.by_id.get(session.client_id) is session:
+            self._dismiss_and_end(session)
+            self._set_up_bridges()
+        return count
 
     # Connections call these methods.
 
@@ -80,20 +118,21 @@ class Sessions:
         if (session := self.by_id.get(client_id)) and not session.sink:
             self._fire_due(session)
         session = self.by_id.get(client_id)
-        if session and session.entry.user != user and not (clean and self.acl.access(user).admin):
-            raise Refused(Code.DENIED, f"the session of client {quoted(client_id)} is another user's")
-        limit = self.acl.settings.limits.sessions
-        if self._counts[user] >= limit and not (session and session.entry.user == user):
-            raise Refused(Code.TOO_LARGE, f"user {quoted(user)} has {limit} sessions (Limits.Sessions)")
+        if user == BRIDGE_USER:
+            clean, asked.expiry_s = False, FOREVER_S
+        elif not (session and session.entry.user == user):
+            self._check_new_owner(client_id, session, user, clean)
         if session and session.sink:
-            session.sink.take_over()
+            session.sink.dismiss(by_admin=False)
             self.detach(session)
         if (session := self.by_id.get(client_id)) and clean:
             self._end(session)
         resumed = self.by_id.get(client_id)
         session = resumed or self._add(Session(self._writes, client_id, asked, stored=False))
-        entry = session.entry
+        if (entry := session.entry).user != user:
+            self._change_user(session, user)
         entry.expiry_s, entry.will, entry.left_ns, session.sink = asked.expiry_s, asked.will, 0, sink
+        entry.queue_qos0 = asked.queue_qos0
         session.mark_dirty()
         if entry.queue_id:
             session.resend = dict.fromkeys(self.router.queues.of(session).window.in_flight)
@@ -111,7 +150,8 @@ class Sessions:
     def subscribe(self, session: Session, filter: str, subscription: Subscription, replay: bool) -> None:
         """Add a subscription, or raise Refused. With `replay`, it is sent the retained values."""
         user, limit = session.entry.user, self.acl.settings.limits.subscriptions
-        if filter not in session.subscriptions and self.router.subscriptions.counts[user] >= limit:
+        is_full = user != BRIDGE_USER and self.router.subscriptions.counts[user] >= limit
+        if is_full and filter not in session.subscriptions:
             raise Refused(
                 Code.TOO_LARGE, f"user {quoted(user)} has {limit} subscriptions (Limits.Subscriptions)"
             )
@@ -164,6 +204,54 @@ class Sessions:
             self.router.wake(session)
         return self.router.queues.of(session)
 
+    def _check_new_owner(self, client_id: str, session: Session | None, user: str, clean: bool) -> None:
+        """Raise Refused unless the user may have this client id, which is free or another user's.
+
+        Anybody could have made an anonymous session, so whoever logs in may take one over.
+        """
+        if session and session.entry.user != ANONYMOUS:
+            access = self.acl.access(user, client_id)
+            if session.entry.user == BRIDGE_USER or not (clean and access and access.admin):
+                cause = f"the session of client {quoted(client_id)} is another user's"
+                raise Refused(Code.DENIED, f"{cause}; `ppmq sessions end` frees that id")
+        if self._counts[user] >= (limit := self.acl.settings.limits.sessions):
+            raise Refused(Code.TOO_LARGE, f"user {quoted(user)} has {limit} sessions (Limits.Sessions)")
+
+    def _change_user(self, session: Session, user: str) -> None:
+        index, entry = self.router.subscriptions, session.entry
+        for counts, count in ((self._counts, 1), (index.counts, len(session.subscriptions))):
+            counts[entry.user] -= count
+            counts[user] += count
+        entry.user = user
+        self.acl.forget(session)
+        index.clear_cache()
+
+    def _set_up_bridges(self) -> None:
+        """Give each bridge its session and subscriptions. One that has left the config keeps its backlog."""
+        for client_id in self.acl.bridges:
+            if (session := self.by_id.get(client_id)) and session.entry.user != BRIDGE_USER:
+                self._dismiss_and_end(session)
+            if client_id not in self.by_id:
+                entry = SessionEntry(BRIDGE_USER, FOREVER_S, left_ns=self.now_ns())
+                self._add(Session(self._writes, client_id, entry, stored=False)).mark_dirty()
+        for session in self.bridges.sessions():
+            bridge = self.acl.bridges.get(session.client_id)
+            filters = bridge.outward if bridge else ()
+            if session.sink and not bridge:
+                session.sink.dismiss(by_admin=True)
+                self.detach(session)
+            for filter in session.subscriptions.keys() - filters:
+                self.unsubscribe(session, filter)
+            for filter in filters:
+                if filter not in session.subscriptions:
+                    self.subscribe(session, filter, _BRIDGED, replay=True)
+
+    def _dismiss_and_end(self, session: Session) -> None:
+        if session.sink:
+            session.sink.dismiss(by_admin=True)
+            session.sink, session.resend = None, {}
+        self._end(session)
+
     def _load(self) -> None:
         queues = self.router.queues
         for key, stored in self._writes.items(keys.SESSIONS):
@@ -192,6 +280,7 @@ class Sessions:
         self._publish_will(session)
         self.router.queues.delete(session)
         session.erase()
+        self.acl.forget(session)
         del self.by_id[session.client_id]
         self._counts[session.entry.user] -= 1
 
@@ -220,7 +309,7 @@ class Sessions:
             return
         session.entry.will, user, message = None, session.entry.user, will.message
         session.mark_dirty()
-        if self.acl.may_publish(user, will.name):
+        if self.acl.of(session).may_publish(will.name):
             topic, message.route_key = self.ingress.resolve(will.name)
             message.retain = message.retain and self.ingress.may_retain(topic, message, user)
             if will.lifetime_s is not None:

@@ -28,7 +28,12 @@ _decode_line = json.Decoder(_Line).decode
 
 
 def next_values(
-    context: Context, entry: SessionEntry, filter: str, limit: int, may_read: Callable[[str], bool]
+    context: Context,
+    entry: SessionEntry,
+    filter: str,
+    limit: int,
+    limit_bytes: int,
+    may_read: Callable[[str], bool],
 ) -> tuple[list[tuple[SessionMessage, int]], Address | None]:
     """Return some values, each with its QoS, and the address after which to go on, or None at the end."""
     found: list[tuple[SessionMessage, int]] = []
@@ -43,7 +48,7 @@ def next_values(
                 fields = line.payload, line.encoding, True, line.tags, value.expires_ns, filter
                 found.append((SessionMessage(name, *fields), value.qos))
         size_bytes += len(value.line or b"")
-        if len(found) == limit or seen == SLICE or size_bytes >= _SLICE_BYTES:
+        if len(found) == limit or seen == SLICE or size_bytes >= min(limit_bytes, _SLICE_BYTES):
             return found, (value.topic, value.route_key)
     return found, None
 

@@ -2,13 +2,12 @@
 
 Packet ids are given out before the turn's commit, and the packets leave after it. So one sync covers both a
 message and its packet id. A message enters all its queues in one commit, but is sent to a few of them a turn.
+Once a turn has spent its effort on routing, further messages are stored, and routed in later turns.
 """
 
-from contextlib import nullcontext
 from functools import partial
 from itertools import groupby, islice
-
-from msgspec import structs
+from operator import attrgetter
 
 from ppmq.config.settings import TopicSettings
 from ppmq.engine.core.access import address
@@ -18,19 +17,15 @@ from ppmq.engine.core.trash import Trash
 from ppmq.engine.log.batch import Batch, MqttOrigin, delay_ns, expires_ns
 from ppmq.engine.mqtt_sessions import retained_replay
 from ppmq.engine.mqtt_sessions.acl import AclCache
+from ppmq.engine.mqtt_sessions.fan_out import DueTimes, FanOut, Run, Wanted
 from ppmq.engine.mqtt_sessions.queue import ReassignableMessage
 from ppmq.engine.mqtt_sessions.queue_cache import QueueCache
 from ppmq.engine.mqtt_sessions.session import MqttSink, Session, SessionMessage, packet_bytes
 from ppmq.engine.mqtt_sessions.session_log import SessionLog
-from ppmq.engine.mqtt_sessions.subscription_index import (
-    NOBODY,
-    Recipients,
-    SubscriptionIndex,
-    eligible_members,
-)
+from ppmq.engine.mqtt_sessions.subscription_index import NOBODY, SubscriptionIndex, eligible_members
+from ppmq.engine.mqtt_sessions.unrouted import Unrouted
 from ppmq.engine.topics.observer import TopicObserver
 from ppmq.engine.topics.topic import TopicServices
-from ppmq.protocol.addresses import BUILT_IN_TOPIC
 from ppmq.protocol.frames import NEVER, Message
 
 _DIRECT_BYTES = 256 << 10  # This much QoS 0 may go to a connection at once without entering its queue.
@@ -38,8 +33,13 @@ _TURN_BYTES = 4 << 20  # All connections together are given about this much in a
 _TURN_SESSIONS = SLICE // 2
 _REPLAYED_FILTERS = 16  # One step replays this many filters, unless one of them has many values.
 
-Wanted = dict[Session, list[int]]  # For each QoS, a session has a mask of the messages' indexes.
-DueTimes = dict[int, int]  # By index, a message that waits or expires has its due_ns, which may be 0.
+_TURN_EFFORT = 40_000
+_FEW_SESSIONS = 4  # A message for so few may use as much effort again, and so pass those that are for many.
+_CATCH_UP_BYTES = 1 << 20
+# These are the efforts of giving a session its messages: directly, in its queue, and in a queue on disk.
+_DIRECT_EFFORT, _QUEUE_EFFORT, _LOAD_EFFORT = 5, 15, 50
+
+_route_key_of = attrgetter("route_key")
 
 
 class SessionRouter(TopicObserver):
@@ -48,10 +48,13 @@ class SessionRouter(TopicObserver):
         self.log = SessionLog(services.context, services.records, services.queues.on_drop)
         self.queues = QueueCache(services.context, trash, self.log, self.wake, self._reassign)
         self.subscriptions = SubscriptionIndex(acl)
+        self.unrouted = Unrouted(services.context.writes, self.log)
+        self._was_behind = bool(self.unrouted)  # Messages were left unrouted before this turn.
         self._awake: dict[Session, None] = {}
         self._awake_by_fanout: dict[Session, None] = {}  # A message for many woke these, so they go last.
         self._served: dict[MqttSink, None] = {}
         self._turn_bytes = 0
+        self._effort = 0  # This turn has spent this much on routing, in the units of FanOut.
 
     def wake(self, session: Session) -> None:
         """The session's queue may have more to send, or its connection may have room again."""
@@ -60,18 +63,59 @@ class SessionRouter(TopicObserver):
             self._awake[session] = None
 
     def published(self, topic: TopicSettings, epoch: str, first: int, batch: Batch, lines: bytes) -> None:
-        if self.subscriptions:
-            self._route_batch(topic.name, batch, topic.expire)
+        self.route(topic.name, batch, topic.expire)
 
-    def route_without_topic(self, batch: Batch) -> None:
-        """Route messages of the built-in topic that only sessions want. At QoS 0 nobody awaits their sync."""
-        if self.subscriptions:
-            origin = batch.options.mqtt
-            with nullcontext() if origin and origin.qos else self._context.writes.lazy:
-                self._route_batch(BUILT_IN_TOPIC, batch, True)
+    def route(self, topic: str, batch: Batch, expire: bool) -> None:
+        """Give the sessions their messages, or store those that must wait for a later turn."""
+        origin, unrouted = batch.options.mqtt, self.unrouted
+        for start in range(0, len(batch.messages) if self.subscriptions else 0, PAGE):
+            fan_out = FanOut()
+            for route_key, group in groupby(batch.messages[start : start + PAGE], _route_key_of):
+                name = address(topic, route_key)
+                most_width, most_effort = self._allowance(fan_out)
+                if unrouted and unrouted.precedes(name, origin.client_id if origin else topic):
+                    most_width = 0
+                recipients = self.subscriptions.recipients(name, most_width)
+                if recipients is not NOBODY:
+                    run = self._run(topic, name, list(group), origin, expire)
+                    if rest := fan_out.take(run, recipients, most_effort) if recipients else run:
+                        unrouted.append(rest)
+            self._fan_out(fan_out)
+
+    def needs_queue(self, topic: str, batch: Batch) -> bool:
+        """Say whether any session is away or takes a QoS above 0, and so would queue one of these."""
+        qos = batch.options.mqtt.qos if batch.options.mqtt else 2
+        for route_key in {message.route_key for message in batch.messages}:
+            recipients = self.subscriptions.recipients(address(topic, route_key)) or NOBODY
+            self._effort += recipients.width // 8
+            if recipients.shares or (qos and any(recipients.qos.values())) or self._effort > _TURN_EFFORT:
+                return True
+            if not all(session.sink or not self._acl.queues_qos0(session) for session in recipients.qos):
+                return True
+        return False
+
+    def route_unstored(self, topic: str, batch: Batch) -> None:
+        """Give messages for which there is no room to those connections that take them at QoS 0 right now."""
+        fan_out = FanOut()
+        for route_key, group in groupby(batch.messages, _route_key_of):
+            name, (most_width, most_effort) = address(topic, route_key), self._allowance(fan_out, True)
+            if recipients := self.subscriptions.recipients(name, most_width):
+                run = self._run(topic, name, list(group), batch.options.mqtt, True)
+                run.qos, run.dues = 0, {}
+                fan_out.take(run, recipients, most_effort)
+        wanted, messages = fan_out.assign(), fan_out.messages
+        size_bytes, lost, most_bytes = packet_bytes(messages), 0, self._acl.settings.limits.buffered_bytes
+        self._effort += fan_out.effort + _DIRECT_EFFORT * len(wanted)
+        for session, (mask, _, _) in wanted.items():
+            if session.sink or self._acl.queues_qos0(session):
+                lost += self._send_qos0_direct(session, messages, mask, size_bytes, most_bytes).bit_count()
+        if lost:
+            self.log.count_unqueued(lost, "no_room")
 
     def fill_connections(self) -> None:
         """Give the connections their next packets, which leave at `flush`."""
+        if self._was_behind:
+            self._catch_up()
         for awake in (self._awake, self._awake_by_fanout):
             for session in list(islice(awake, _TURN_SESSIONS)):
                 del awake[session]
@@ -85,71 +129,61 @@ class SessionRouter(TopicObserver):
         served, self._served, self._turn_bytes = self._served, {}, 0
         for sink in served:
             sink.flush()
-        return bool(self._awake or self._awake_by_fanout)
+        self._effort = self.subscriptions.effort = 0
+        self._was_behind = bool(self.unrouted)
+        return bool(self._awake or self._awake_by_fanout or self._was_behind)
 
-    def _route_batch(self, topic: str, batch: Batch, expire: bool) -> None:
-        origin = batch.options.mqtt
-        for start in range(0, len(batch.messages), PAGE):
-            self._route(topic, batch.messages[start : start + PAGE], origin, expire or origin is not None)
+    def _allowance(self, fan_out: FanOut, passes_unrouted: bool = False) -> tuple[int, int]:
+        """Return for how many sessions a message may still be routed in this turn, and the effort left."""
+        left = _TURN_EFFORT - self._effort - self.subscriptions.effort
+        if left > fan_out.effort and (passes_unrouted or not self.unrouted):
+            return 1 << 62, left
+        return _FEW_SESSIONS * (left + _TURN_EFFORT > fan_out.effort), left + _TURN_EFFORT
 
-    def _route(self, topic: str, published: list[Message], origin: MqttOrigin | None, expire: bool) -> None:
-        messages: list[SessionMessage] = []
-        runs: list[tuple[int, Recipients]] = []  # From each of these indexes on, messages go to these.
+    def _run(
+        self, topic: str, name: str, group: list[Message], origin: MqttOrigin | None, expire: bool
+    ) -> Run:
+        messages = [SessionMessage(name, m.payload or "", m.encoding, m.retain, m.tags) for m in group]
         dues: DueTimes = {}
-        route_key: str | None = "+"
-        name, recipients = "", NOBODY
-        for m in published:
-            if m.route_key != route_key:
-                route_key = m.route_key
-                name = address(topic, route_key)
-                recipients = self.subscriptions.recipients(name)
-                if recipients is not NOBODY:
-                    runs.append((len(messages), recipients))
-            if recipients is NOBODY:
-                continue
-            message = SessionMessage(name, m.payload or "", m.encoding, m.retain, m.tags)
-            if m.delay or (m.expires and m.expires != NEVER and expire):
-                message.expires_ns = expires_ns(m.expires) if m.expires and expire else 0
-                wait_ns = delay_ns(m.delay) if m.delay else 0
-                dues[len(messages)] = self._context.wall.now_ns() + wait_ns if wait_ns else 0
-            messages.append(message)
-        if messages:
-            wanted = self._assign(messages, runs, dues, origin)
+        for index, m in enumerate(group):
+            if m.delay or m.expires:
+                if m.expires and m.expires != NEVER and (expire or origin):
+                    messages[index].expires_ns, dues[index] = expires_ns(m.expires), 0
+                if m.delay and (wait_ns := delay_ns(m.delay)):
+                    dues[index] = self._context.wall.now_ns() + wait_ns
+        return Run(messages, origin.qos if origin else 2, origin.client_id if origin else None, topic, dues)
+
+    def _catch_up(self) -> None:
+        """Route the oldest of the messages that earlier turns have left."""
+        fan_out, unrouted, subscriptions, size_bytes = FanOut(), self.unrouted, self.subscriptions, 0
+        subscriptions.effort = 0
+        unrouted.prefetch()
+        for _ in range(min(len(unrouted), PAGE)):
+            run, run_bytes = unrouted.first()
+            recipients = subscriptions.recipients(run.messages[0].name) or NOBODY
+            left = _TURN_EFFORT - subscriptions.effort
+            rest = None if recipients is NOBODY else fan_out.take(run, recipients, left)
+            unrouted.replace_first(rest)
+            size_bytes += run_bytes
+            if (
+                rest
+                or fan_out.effort >= left
+                or len(fan_out.messages) >= PAGE
+                or size_bytes >= _CATCH_UP_BYTES
+            ):
+                break
+        self._context.writes.freed_bytes += size_bytes
+        self._fan_out(fan_out)
+
+    def _fan_out(self, fan_out: FanOut) -> None:
+        if fan_out.messages:
+            self._effort += fan_out.effort
+            wanted = fan_out.assign()
             for session in wanted:
                 replays = session.entry.pending_replays
                 if replays and next(iter(replays.values())) is None and self._turn_bytes < _TURN_BYTES:
                     self._replay_retained(session)  # It has just subscribed, and old values must come first.
-            self._distribute(messages, wanted, dues)
-
-    def _assign(
-        self,
-        messages: list[SessionMessage],
-        runs: list[tuple[int, Recipients]],
-        dues: DueTimes,
-        origin: MqttOrigin | None,
-    ) -> Wanted:
-        """Say who gets which message. Each shared subscription gets copies of its own, added here."""
-        masks: dict[Recipients, int] = {}
-        for (start, recipients), (stop, _) in zip(runs, [*runs[1:], (len(messages), NOBODY)], strict=True):
-            masks[recipients] = masks.get(recipients, 0) | (1 << stop) - (1 << start)
-        wanted: Wanted = {}
-        highest, publisher = (origin.qos, origin.client_id) if origin else (2, None)
-        for recipients, mask in masks.items():
-            for session, qos in recipients.qos.items():
-                if session.client_id == publisher and (qos := recipients.own_qos.get(session, qos)) < 0:
-                    continue
-                wanted.setdefault(session, [0, 0, 0])[min(qos, highest)] |= mask
-        for recipients, mask in masks.items():
-            for share, readers in recipients.shares:
-                eligible = eligible_members(readers)
-                for index in members(mask, 0):
-                    session = share.round_robin(eligible)
-                    qos = min(share.members[session].qos, highest)
-                    wanted.setdefault(session, [0, 0, 0])[qos] |= 1 << len(messages)
-                    if index in dues:
-                        dues[len(messages)] = dues[index]
-                    messages.append(structs.replace(messages[index], for_filter=share.filter))
-        return wanted
+            self._distribute(fan_out.messages, wanted, fan_out.dues)
 
     def _reassign(self, left: list[ReassignableMessage]) -> list[ReassignableMessage]:
         """Give what a member of a shared subscription left behind to the others. Return what found one."""
@@ -157,7 +191,7 @@ class SessionRouter(TopicObserver):
         wanted: Wanted = {}
         dues: DueTimes = {}
         for (name, filter), run in groupby(left, lambda each: (each.message.name, each.message.for_filter)):
-            for share, readers in self.subscriptions.recipients(name).shares:
+            for share, readers in (self.subscriptions.recipients(name) or NOBODY).shares:
                 if share.filter != filter:
                     continue
                 eligible = eligible_members(readers)
@@ -173,24 +207,39 @@ class SessionRouter(TopicObserver):
 
     def _distribute(self, messages: list[SessionMessage], wanted: Wanted, dues: DueTimes) -> None:
         timed, first, size_bytes = sum(1 << index for index in dues), 0, packet_bytes(messages)
-        limit, large_fanout = self._acl.settings.limits.session_messages, len(wanted) > _TURN_SESSIONS
-        if large_fanout:
+        now_ns = self._context.wall.now_ns() if dues else 0
+        # These must pass through a queue, which holds them back or counts them as expired.
+        delayed = sum(1 << at for at, due_ns in dues.items() if due_ns or messages[at].expires_ns <= now_ns)
+        may_go_direct = size_bytes <= _DIRECT_BYTES or len(messages) == 1
+        if large_fanout := len(wanted) > _TURN_SESSIONS:
             self.queues.prefetch(s for s, masks in wanted.items() if masks[1] or masks[2] or not s.sink)
         for session, masks in wanted.items():
-            if not (masks[1] or masks[2] or masks[0] & timed) and size_bytes <= _DIRECT_BYTES:
-                masks = [self._send_qos0_direct(session, messages, masks[0], size_bytes), 0, 0]
-                if not masks[0]:
+            if masks[0]:
+                self._effort += _DIRECT_EFFORT
+                if not (session.sink or self._acl.queues_qos0(session)):
+                    masks[0] = 0
+                elif may_go_direct and not (masks[1] or masks[2] or masks[0] & delayed or session.waiting):
+                    masks[0] = self._send_qos0_direct(session, messages, masks[0], size_bytes, _TURN_BYTES)
+                if not any(masks):
                     continue
             first = first or self.log.append(messages)
             borrowed = self.queues.borrow(session) if large_fanout and not timed else None
             queue = borrowed or self.queues.of(session)
+            self._effort += _LOAD_EFFORT if large_fanout else _QUEUE_EFFORT
+            before_bytes = queue.size_bytes()
             for qos, mask in enumerate(masks):
                 if mask & ~timed:
                     queue.add(qos, first, mask & ~timed)
                 for index in members(mask & timed, 0):
                     queue.add_timed(qos, first + index, dues[index], messages[index].expires_ns)
-            if queue.store.size() > limit:
-                queue.evict(limit, sum(mask.bit_count() for mask in masks))
+            most, most_bytes = self._acl.queue_limits(session)
+            # A client that has taken everything so far gets what comes next, however large that is.
+            if queue.size_bytes() > most_bytes and (before_bytes or not session.sink):
+                queue.evict_bytes(most_bytes, first, queue.size_bytes() - before_bytes)
+                self._effort += _LOAD_EFFORT
+            if queue.store.size() > most:
+                queue.evict(most, sum(mask.bit_count() for mask in masks))
+                self._effort += _LOAD_EFFORT
             if borrowed:
                 self.queues.unload(session, borrowed)
             session.waiting = True
@@ -198,11 +247,14 @@ class SessionRouter(TopicObserver):
                 (self._awake_by_fanout if large_fanout else self._awake)[session] = None
 
     def _send_qos0_direct(
-        self, session: Session, messages: list[SessionMessage], mask: int, size_bytes: int
+        self, session: Session, messages: list[SessionMessage], mask: int, size_bytes: int, most_bytes: int
     ) -> int:
-        """Give a connection its messages at once, if none wait before them. Return the mask of the rest."""
+        """Give a connection its messages at once, unless the turn has sent `most_bytes`.
+
+        Return the mask of the rest.
+        """
         sink = session.sink
-        if not sink or session.waiting or self._turn_bytes >= _TURN_BYTES or not sink.has_room():
+        if not sink or self._turn_bytes >= most_bytes or not sink.has_room():
             return mask
         indexes = members(mask, 0)
         if len(indexes) < len(messages):
@@ -223,7 +275,7 @@ class SessionRouter(TopicObserver):
         if not session.entry.queue_id:
             session.waiting = False
             return
-        queue, may_read = self.queues.of(session), partial(self._acl.may_read, session.entry.user)
+        queue, may_read = self.queues.of(session), partial(self._acl.may_read, self._acl.of(session))
         persistent = session.entry.expiry_s > 0
         self._served[sink] = None
         for packet_id in list(session.resend):
@@ -246,16 +298,22 @@ class SessionRouter(TopicObserver):
             self._awake[session] = None
 
     def _room(self, session: Session) -> int:
-        return self._acl.settings.limits.session_messages - self.queues.size(session)
+        """Return how many retained values may be queued now. A slice of them must not pass SessionBytes."""
+        most, most_bytes = self._acl.queue_limits(session)
+        if not session.entry.queue_id:
+            return most
+        queue = self.queues.of(session)
+        return 0 if queue.size_bytes() > most_bytes // 2 else most - queue.store.size()
 
     def _replay_retained(self, session: Session) -> None:
         """Queue the next few retained values, no faster than the client takes them."""
-        entry, may_read = session.entry, partial(self._acl.may_read, session.entry.user)
+        entry, may_read = session.entry, partial(self._acl.may_read, self._acl.of(session))
         for filter in list(islice(entry.pending_replays, _REPLAYED_FILTERS)):
             room, waiting = self._room(session), self.queues.of(session).waiting() if entry.queue_id else 0
             if room <= 0 or waiting >= SLICE:
                 return
-            values, after = retained_replay.next_values(self._context, entry, filter, room, may_read)
+            most = room, self._acl.queue_limits(session)[1] // 4
+            values, after = retained_replay.next_values(self._context, entry, filter, *most, may_read)
             session.waiting = bool(session.resend or waiting)
             if values:
                 masks = [0, 0, 0]

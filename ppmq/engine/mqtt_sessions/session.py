@@ -14,6 +14,7 @@ from ppmq.protocol.frames import Message
 
 FOREVER_S = 0xFFFF_FFFF
 SHARE = "$share/"
+BRIDGE_USER = "$bridge"  # The sessions of the config's bridges belong to this user.
 
 
 class Subscription(Struct, array_like=True, frozen=True, gc=False):
@@ -49,11 +50,11 @@ class SessionMessage(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 def packet_bytes(messages: Sequence[SessionMessage]) -> int:
-    """Estimate how many bytes the messages take as packets."""
-    size_bytes = sum([len(message.payload) + len(message.name) for message in messages]) + 16 * len(messages)
+    """Estimate how many bytes the messages take as packets, with a surcharge for the work on each."""
+    size_bytes = sum([len(message.payload) + len(message.name) for message in messages]) + 64 * len(messages)
     for tags in [message.tags for message in messages if message.tags]:
-        size_bytes += sum(map(len, tags)) + sum(map(len, tags.values())) + 5 * len(tags)
-    return size_bytes
+        size_bytes += sum(map(len, tags)) + sum(map(len, tags.values())) + 128 * (len(tags) + 2)
+    return size_bytes + 256 * len([message for message in messages if message.expires_ns])
 
 
 class MqttSink(Protocol):
@@ -74,8 +75,8 @@ class MqttSink(Protocol):
 
     def flush(self) -> None: ...
 
-    def take_over(self) -> None:
-        """Another connection has taken the session over."""
+    def dismiss(self, by_admin: bool) -> None:
+        """Close, because an operator has ended the session, or else another connection has taken it over."""
 
 
 class SessionEntry(Struct, array_like=True):
@@ -89,6 +90,7 @@ class SessionEntry(Struct, array_like=True):
     # By filter, the retained values after this topic and route key are still to be sent. None means all.
     pending_replays: dict[str, tuple[str, str] | None] = {}
     subscribed_ns: dict[str, int] = {}  # By the same filters, a value after this time was sent live.
+    queue_qos0: bool = True  # This is the QueueQos0 of the listener that it last used.
 
 
 class Session:

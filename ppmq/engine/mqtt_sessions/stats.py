@@ -1,12 +1,16 @@
 """What STATS says of sessions."""
 
 from heapq import nlargest
+from itertools import islice
 
 from ppmq.engine.mqtt_sessions.router import SessionRouter
-from ppmq.engine.mqtt_sessions.session import Session
+from ppmq.engine.mqtt_sessions.session import FOREVER_S, Session
 from ppmq.engine.queue.queue_store import DELAYED, QueueState
+from ppmq.protocol.limits import SECOND_NS
 
 _LISTED, _MOST_LISTED = 100, 1000
+_LISTED_FILTERS = 8
+_FILTER_CHARACTERS = 256
 
 
 def session_stats(
@@ -31,7 +35,17 @@ def session_stats(
         "dropped": dropped,
         "drops": dict(totals.drops),
         "found": len(found),
+        "unrouted": len(router.unrouted),
         "clients": {session.client_id: _of_session(session, router) for session in listed},
+    }
+
+
+def describe_session(session: Session, router: SessionRouter, now_ns: int) -> dict[str, object]:
+    entry = session.entry
+    return _of_session(session, router) | {
+        "away": round(max(0, now_ns - entry.left_ns) / SECOND_NS, 3) if entry.left_ns else None,
+        "expiry": None if entry.expiry_s == FOREVER_S else entry.expiry_s,
+        "filters": [each[:_FILTER_CHARACTERS] for each in islice(session.subscriptions, _LISTED_FILTERS)],
     }
 
 
@@ -43,6 +57,7 @@ def _of_session(session: Session, router: SessionRouter) -> dict[str, object]:
         "user": entry.user,
         "connected": session.sink is not None,
         "subscriptions": len(session.subscriptions),
+        "bytes": state.size_bytes,
         "enqueued": state.enqueued + entry.sent_direct,
         "delayed": queue.store.count(DELAYED) if queue else 0,
         "ready": queue.waiting() if queue else 0,

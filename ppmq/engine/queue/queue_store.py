@@ -76,6 +76,7 @@ class QueueState(Struct, array_like=True):
     lanes: list[tuple[int, int, int]] = []  # Each lane that is not empty has its number, count and head.
     timers: TimerState | None = None
     paused: bool = False
+    size_bytes: int = 0  # Only an MQTT session's queue counts its bytes.
 
 
 class QueueOwner(Protocol):

@@ -3,7 +3,6 @@
 User properties become tags, and other properties tags with a `$`.
 """
 
-import re
 from binascii import a2b_base64, b2a_base64
 from contextlib import suppress
 
@@ -13,15 +12,12 @@ from ppmq.mqtt.codec import properties
 from ppmq.mqtt.codec.packets import Publish
 from ppmq.mqtt.codec.properties import Properties, Property
 from ppmq.mqtt.codec.reasons import FatalProtocolError, PacketRejected, Reason, protocol_error
-from ppmq.mqtt.codec.wire import read_text
+from ppmq.mqtt.codec.wire import UNFIT, read_text
 from ppmq.protocol.addresses import is_literal
 from ppmq.protocol.errors import quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import Limits
 
-_PLANE_ENDS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
-# Some clients hang up on a name with one of these, and a session would send it to them again for ever.
-UNFIT = re.compile(f"[\x00-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
 _FORMAT, _CONTENT_TYPE, _RESPONSE_TOPIC = "$payload-format", "$content-type", "$response-topic"
 _CORRELATION, _PAIRS = "$correlation-data", "$user-properties"
 _RESERVED = {_FORMAT, _CONTENT_TYPE, _RESPONSE_TOPIC, _CORRELATION, _PAIRS}
@@ -64,13 +60,14 @@ def to_message(publish: Publish, limits: Limits) -> Message:
     return message
 
 
-def from_tags(tags: dict[str, str]) -> bytes:
+def from_tags(tags: dict[str, str], is_text: bool) -> bytes:
     """Encode tags as properties, without their length.
 
-    A `$` tag that does not fit its property stays a user property.
+    A `$` tag that does not fit its property stays a user property. So does one that calls a payload UTF-8
+    which is not known to be, since a client may hang up on that.
     """
     rest, items = dict(tags), list[tuple[int, object]]()
-    if rest.get(_FORMAT) in ("0", "1"):
+    if rest.get(_FORMAT) == "0" or (rest.get(_FORMAT) == "1" and is_text):
         items.append((Property.PAYLOAD_FORMAT, int(rest.pop(_FORMAT))))
     items.append((Property.CONTENT_TYPE, rest.pop(_CONTENT_TYPE, None)))
     if rest.get(_RESPONSE_TOPIC) and is_literal(rest[_RESPONSE_TOPIC]):

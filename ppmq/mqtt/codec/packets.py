@@ -8,6 +8,7 @@ from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason, malformed, proto
 from ppmq.mqtt.codec.wire import Reader
 
 V3, V5 = 4, 5  # These are the protocol levels of MQTT 3.1.1 and 5.
+_BRIDGE_BIT = 0x80  # Mosquitto's bridge sets this in its protocol level, to say that it is one.
 MOST_FILTERS = 1024  # One packet may have this many filters.
 _NO_PROPERTIES: Properties = {}
 
@@ -29,6 +30,7 @@ class Connect(Struct):
     will: Publish | None
     user: str | None
     password: bytes | None
+    is_bridge: bool
 
 
 class SubscriptionRequest(Struct):
@@ -41,7 +43,7 @@ class SubscriptionRequest(Struct):
 
 def version_of(connect_body: bytes) -> int:
     reader = Reader(connect_body)
-    name, level = reader.binary(), reader.u8()
+    name, level = reader.binary(), reader.u8() & ~_BRIDGE_BIT
     if name not in (b"MQTT", b"MQIsdp"):
         raise malformed("the protocol is not MQTT")
     if name != b"MQTT" or level not in (V3, V5):
@@ -67,7 +69,8 @@ def connect(body: bytes, version: int) -> Connect:
     user = reader.text() if flags & 0x80 else None
     password = reader.binary() if flags & 0x40 else None
     reader.finish()
-    return Connect(client_id, bool(flags & 0x02), keep_alive_s, found, will, user, password)
+    is_bridge = bool(body[6] & _BRIDGE_BIT)
+    return Connect(client_id, bool(flags & 0x02), keep_alive_s, found, will, user, password, is_bridge)
 
 
 def publish(first_byte: int, body: bytes, version: int) -> Publish:

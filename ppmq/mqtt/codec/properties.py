@@ -39,10 +39,16 @@ Properties = dict[int, Any]  # The value of USER_PROPERTY is a list of pairs.
 _Type = tuple[Callable[[Reader], object], Callable[[Any], bytes]]
 _P = Property
 
+
+def _text(value: str) -> bytes:
+    """Paho's Python client also hangs up on a byte order mark, though only in a property."""
+    return wire.text(value.replace("\ufeff", "\ufffd"))
+
+
 _FLAG: _Type = (Reader.u8, lambda number: number.to_bytes(1))
 _U16: _Type = (Reader.u16, lambda number: number.to_bytes(2))
 _U32: _Type = (Reader.u32, lambda number: number.to_bytes(4))
-_TEXT: _Type = (Reader.text, wire.text)
+_TEXT: _Type = (Reader.text, _text)
 _BINARY: _Type = (Reader.binary, wire.binary)
 _TYPES: dict[int, _Type] = {
     **dict.fromkeys(
@@ -54,7 +60,7 @@ _TYPES: dict[int, _Type] = {
     **dict.fromkeys((_P.AUTHENTICATION_METHOD, _P.SERVER_REFERENCE, _P.REASON_STRING), _TEXT),
     **dict.fromkeys((_P.CORRELATION_DATA, _P.AUTHENTICATION_DATA), _BINARY),
     _P.SUBSCRIPTION_IDENTIFIER: (Reader.varint, wire.varint),
-    _P.USER_PROPERTY: (Reader.pair, lambda pair: wire.text(pair[0]) + wire.text(pair[1])),
+    _P.USER_PROPERTY: (Reader.pair, lambda pair: _text(pair[0]) + _text(pair[1])),
 }
 _NEVER_ZERO = {_P.RECEIVE_MAXIMUM, _P.MAXIMUM_PACKET_SIZE, _P.SUBSCRIPTION_IDENTIFIER}
 

@@ -1,11 +1,17 @@
 """Reads and writes MQTT's data types, and cuts a stream into packets."""
 
+import re
+
 from ppmq.mqtt.codec.reasons import FatalProtocolError, Reason, malformed
 
 CONNECT, CONNACK, PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = 0x10, 0x20, 0x30, 0x40, 0x50, 0x62, 0x70
 SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK = 0x82, 0x90, 0xA2, 0xB0
 PINGREQ, PINGRESP, DISCONNECT, AUTH = 0xC0, 0xD0, 0xE0, 0xF0
 LARGEST_PACKET_BYTES = (1 << 28) - 1
+
+_PLANE_ENDS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
+# Some clients hang up on a string with one of these, and a session would send it to them again for ever.
+UNFIT = re.compile(f"[\x00-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
 
 Packet = tuple[int, bytes]  # A packet is its first byte, and the body that follows its length.
 
@@ -127,7 +133,8 @@ def binary(data: bytes) -> bytes:
 
 
 def text(value: str) -> bytes:
-    return binary(value.replace("\0", "\ufffd").encode())
+    """Encode a string, with U+FFFD in place of each character on which a client may hang up."""
+    return binary((value if value.isprintable() else UNFIT.sub("\ufffd", value)).encode())
 
 
 def packet(first_byte: int, body: bytes) -> bytes:

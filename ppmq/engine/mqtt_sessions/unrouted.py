@@ -1,0 +1,68 @@
+"""Messages that are published, but wait for a later turn to enter the sessions' queues.
+
+They are stored with the commit that publishes them, and deleted with the one that routes them.
+"""
+
+from msgspec import msgpack
+
+from ppmq.engine.core import keys
+from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.mqtt_sessions.fan_out import Run
+from ppmq.engine.mqtt_sessions.session_log import SessionLog
+
+_RUN_BYTES = 256 << 10  # A longer run is stored in parts, so that a turn need not read it all.
+_PREFETCHED_RUNS = 32
+_HASHES = 1 << 16
+
+_decode_run = msgpack.Decoder(Run).decode
+
+
+class Unrouted:
+    def __init__(self, writes: WriteBatch, log: SessionLog) -> None:
+        self._writes, self._log, self._state = writes, log, log.state
+        # These are hashes of the waiting runs' names and sources. After a start they are unknown, and None.
+        self._hashes: set[int] | None = None if self else set()
+
+    def __len__(self) -> int:
+        return self._state.unrouted_to - self._state.unrouted_from
+
+    def precedes(self, name: str, source: str) -> bool:
+        """Say whether a waiting message may have this topic name, or this client id or topic as source."""
+        hashes = self._hashes
+        return hashes is None or hash(name) % _HASHES in hashes or hash(source) % _HASHES in hashes
+
+    def append(self, run: Run) -> None:
+        stored, count = msgpack.encode(run), len(run.messages)
+        if len(stored) > _RUN_BYTES and count > 1:
+            step = max(1, count * _RUN_BYTES // len(stored) // 2)
+            for start in range(0, count, step):
+                self.append(run.part(start, start + step))
+            return
+        self._writes.put(_key(self._state.unrouted_to), stored)
+        self._writes.added_bytes += len(stored)
+        self._state.unrouted_to += 1
+        self._writes.mark_dirty(self._log)
+        if self._hashes is not None:
+            self._hashes |= {hash(run.messages[0].name) % _HASHES, hash(run.publisher or run.topic) % _HASHES}
+
+    def prefetch(self) -> None:
+        first = self._state.unrouted_from
+        self._writes.prefetch(map(_key, range(first, first + min(_PREFETCHED_RUNS, len(self)))))
+
+    def first(self) -> tuple[Run, int]:
+        """Return the oldest run, and its size in bytes."""
+        stored = self._writes.get(_key(self._state.unrouted_from)) or b""
+        return _decode_run(stored), len(stored)
+
+    def replace_first(self, rest: Run | None) -> None:
+        """Keep only what is left of the oldest run."""
+        self._writes.put(_key(self._state.unrouted_from), msgpack.encode(rest) if rest else None)
+        if rest is None:
+            self._state.unrouted_from += 1
+            self._writes.mark_dirty(self._log)
+            if not self:
+                self._hashes = set()
+
+
+def _key(number: int) -> bytes:
+    return keys.UNROUTED + keys.u64(number)
