@@ -29,6 +29,7 @@ class Tls(Layer):
     def __init__(self, above: Receiver, context: ssl.SSLContext, server: str | None = None) -> None:
         """Act as the TLS client if the name of a `server` is given, and otherwise as the server."""
         super().__init__(above)
+        self._named: ConnectionInfo | None = None
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, server)
         # This is set once the handshake is done, and the layer above knows of the connection.
@@ -48,9 +49,10 @@ class Tls(Layer):
 
     @property
     def info(self) -> ConnectionInfo:
+        """The names are filled in once, since a relayed client's own then take the place of its node's."""
         info = super().info
-        if info.common_names is None and self._open and isinstance(self._tls.context, UserFromCertContext):
-            info.common_names = _common_names(self._tls.getpeercert() or {})
+        if info is not self._named and self._open and isinstance(self._tls.context, UserFromCertContext):
+            self._named, info.common_names = info, _common_names(self._tls.getpeercert() or {})
         return info
 
     def get_buffer(self, sizehint: int) -> memoryview:
