@@ -76,6 +76,8 @@ class LogCheck:
         cursors = audit.load(self._prefix + keys.CURSORS, dict[str, Cursor], "its list of cursors", {})
         floors = {f"cursor {quoted(name)}": cursor.offset + 1 for name, cursor in cursors.items()}
         floors["its history"] = state.history_from or state.last_offset + 1
+        if state.fan_out:
+            floors["what its queues have yet to get"] = state.fan_out[0]
         for holder, floor in floors.items():
             audit.check(
                 state.contiguous_from <= floor <= state.last_offset + 1,

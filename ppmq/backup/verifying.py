@@ -16,6 +16,7 @@ from ppmq.engine.core import keys
 from ppmq.engine.core.durable_timers import TimerState
 from ppmq.engine.log.record import decode_messages
 from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.publish.receipts import StoredReceipt
 from ppmq.engine.publish.transactions import Part, Transaction
 from ppmq.engine.topics.catalog import QueueEntry
 from ppmq.engine.topics.epochs import refuse_half_restored
@@ -109,7 +110,7 @@ class _Verification:
         audit.own(entry.id)
         if entry.holding_queue_id:
             audit.own(entry.holding_queue_id)
-            queues[entry.holding_queue_id] = f"topic {named(name)}, the queue for its first subscriber"
+            queues[entry.holding_queue_id] = f"topic {named(name)}, its holding queue"
         if entry.wake_ns:
             audit.expect(keys.TOPIC_TIMERS + keys.u64(entry.wake_ns) + name)
         self._report.queues += len(queues)
@@ -154,6 +155,8 @@ class _Verification:
     def _ttl_values(self) -> None:
         audit = self._audit
         with audit.within("the receipts, idempotency keys, decisions and claims"):
+            for key, stored in audit.items(keys.RECEIPTS):
+                decoded(stored, StoredReceipt, named(key[8:]))
             for key, stored in audit.items(keys.TTL_VALUES):
                 expires_ns, _ = decoded(stored, tuple[int, Any], named(key[9:]))
                 audit.expect(keys.TTL_TIMERS + keys.u64(expires_ns) + keys.TTL_VALUES + key)

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from ppmq.config.settings import Settings
 from ppmq.engine.commands import COMMANDS, consume, publish
 from ppmq.engine.commands.request import LongReply, Reply, Request, Step
+from ppmq.engine.core import effort
 from ppmq.engine.core.client import Client
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.host import Host
 from ppmq.engine.core.scheduler import Clock
+from ppmq.engine.migration import prepare_store
 from ppmq.engine.queue.dispatch import Delivery, QueueDispatcher
 from ppmq.engine.state import State
-from ppmq.engine.topics.epochs import renew_epochs_if_needed
+from ppmq.engine.topics.epochs import refuse_half_restored, renew_epochs_if_needed
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Frame
 from ppmq.protocol.limits import SECOND_NS
@@ -24,12 +26,15 @@ from ppmq.storage.interface import Store
 LAZY_NS = SECOND_NS // 4  # Lazy writes wait at most this long for a commit that they can share.
 _LAZY_KEYS = 4096  # No more than this many wait, since all clients stand still while they are written.
 _WALL_SLEEP_NS = 10 * SECOND_NS  # The engine sleeps no longer, because the wall clock may be set forward.
+_LATE_NS_A_UNIT = 4000  # For each such time that a timer is late, timers may spend one more unit of effort.
 _DONE = object()
 
 
 class Engine:
     def __init__(self, store: Store, settings: Settings, clock: Clock, host: Host) -> None:
         """Load the engine from the store, and commit whatever the settings change in it."""
+        refuse_half_restored(store)
+        prepare_store(store)
         renew_epochs_if_needed(store)
         self._context = Context(store, clock)
         self.writes = self._context.writes
@@ -43,7 +48,7 @@ class Engine:
         """Take up what the client has asked for, which it may have done with an earlier engine."""
         state = self.state
         for subscriber, _ in client.subscriptions:
-            state.workers.match_client(client, state.catalog.queues_of(subscriber))
+            state.workers.subscribed(client, subscriber, state.catalog.queues_of(subscriber))
         state.watchers.connect(client)
         state.system_topics.connect(client)
         state.transactions.groups.connect(client)
@@ -103,8 +108,8 @@ class Engine:
             if isinstance(result, dict):
                 reply = reply | result if reply else result
             elif result is not None:
-                return _after(reply, result)
-        return reply
+                return _finish(request, reply, result)
+        return _finish(request, reply, None) if request.is_unfinished else reply
 
     def resume(self, reply: LongReply) -> Reply | None:
         """Do one slice of a long command, and return its reply if that was the last."""
@@ -137,6 +142,7 @@ class Engine:
         has_work = isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery
         self.writes.commit(self._build_early_delivery if has_work else None)
         self._lazy_until_ns = 0
+        self._context.page_caches.trim()
         self.state.catalog.topics.evict_idle()
         self.state.system_topics.flush()
 
@@ -158,19 +164,34 @@ class Engine:
         return wall_sleep_ns if sleep_ns is None else min(sleep_ns, wall_sleep_ns)
 
     def _advance(self) -> None:
-        """Append the staged publishes, fire the timers that are due, and do one slice of background work."""
+        """Append the staged publishes, and give timers and background work their shares of the turn."""
         context = self._context
         self.state.publisher.flush()
-        context.monotonic.fire_due()
-        context.wall.fire_due()
+        frames_effort = context.effort
+        for scheduler in (context.monotonic, context.wall):
+            if scheduler.next_ns is not None and (late_ns := scheduler.late_ns()) >= 0:
+                # The share grows with the arrears, so that timers catch up with any publisher.
+                self._allow(min(late_ns // _LATE_NS_A_UNIT + frames_effort, 2 * effort.TURN))
+                while not context.is_spent() and scheduler.late_ns() >= 0:
+                    scheduler.fire_first()
+                    context.effort += effort.DELIVERY
         if 0 < self._lazy_until_ns <= context.monotonic.now_ns():
             self.writes.sync_all()
         if context.background:
-            work = context.background.popleft()
-            if next(work, _DONE) is not _DONE:
-                context.background.append(work)
+            self._allow(min(frames_effort + effort.QUEUE_PAGE * len(context.background), effort.TURN))
+            while context.background and not context.is_spent():
+                work, before = context.background.popleft(), context.effort
+                if next(work, _DONE) is _DONE:
+                    context.effort += effort.SLICE // 10
+                else:
+                    context.background.append(work)
+                    context.effort = max(context.effort, before + effort.SLICE)
         if self.state.sessions:
             self.state.sessions.before_commit()
+
+    def _allow(self, share: int) -> None:
+        """Begin a phase of the turn, which may spend this much, and at least one slice."""
+        self._context.effort_limit = self._context.effort + max(share, effort.SLICE)
 
     def _build_early_delivery(self) -> None:
         """A sync leaves time to build about one delivery. Its queue then lets the others go first."""
@@ -188,15 +209,25 @@ class Engine:
         with writes.lazy:  # Delivering may drop expired messages, which nobody waits for.
             self.state.watchers.dispatch()
             if context.dispatchers:
-                dispatchers = list(context.dispatchers)
-                context.dispatchers.clear()
-                for dispatcher in dispatchers:
+                self._allow(2 * effort.TURN)
+                for dispatcher in list(context.dispatchers):
+                    context.dispatchers.pop(dispatcher, None)
                     dispatcher.dispatch()
+                    context.effort += 1
+                    if context.is_spent():
+                        break  # The others stay at the front for the next turn.
+        context.effort, context.effort_limit = 0, effort.TURN
+        if not writes.dirty:
+            context.page_caches.trim()
         if len(writes.pending) >= _LAZY_KEYS:
             writes.sync_all()
         elif not (self._lazy_until_ns or writes.is_empty()):
             self._lazy_until_ns = context.monotonic.now_ns() + LAZY_NS
 
 
-def _after(earlier: Reply, rest: LongReply) -> LongReply:
-    return earlier | (yield from rest)
+def _finish(request: Request, reply: Reply, rest: LongReply | None) -> LongReply:
+    if rest:
+        reply = reply | (yield from rest)
+    while request.is_unfinished and request.is_unfinished():
+        yield
+    return reply

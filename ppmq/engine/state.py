@@ -2,28 +2,24 @@
 
 from typing import TYPE_CHECKING
 
-from msgspec import msgpack
-
 from ppmq.config.settings import Settings
-from ppmq.engine.core import keys
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.host import Host
 from ppmq.engine.core.snapshots import Snapshots
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.core.ttl_store import TtlStore
-from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.engine.log.record import RecordCache
 from ppmq.engine.publish.idempotency import Idempotency
 from ppmq.engine.publish.publisher import Publisher
+from ppmq.engine.publish.receipts import Receipts
 from ppmq.engine.publish.transactions import Transactions
-from ppmq.engine.queue.dedupe import CountingBloomFilter
+from ppmq.engine.queue.dedupe_index import CountingBloomFilter
 from ppmq.engine.queue.queue import QueueServices
 from ppmq.engine.queue.workers import Workers
 from ppmq.engine.topics.catalog import Catalog
 from ppmq.engine.topics.topic import TopicServices
 from ppmq.engine.watch.system_topics import SystemTopics
 from ppmq.engine.watch.watchers import Watchers
-from ppmq.storage.interface import StoreUnusable
 
 if TYPE_CHECKING:
     from ppmq.engine.mqtt_sessions.registry import Sessions
@@ -33,7 +29,6 @@ class State:
     """Only the engine and its commands see this. Each part is handed just the other parts that it needs."""
 
     def __init__(self, context: Context, host: Host, settings: Settings) -> None:
-        _check_format(context.writes)
         self.context, self.host, self.settings = context, host, settings
         trash = Trash(context)
         self.ttl_store = TtlStore(context)
@@ -47,7 +42,8 @@ class State:
         self.watchers = Watchers(context, topics)
         services.observers.append(self.watchers.live)
         self.idempotency = Idempotency(context.writes, self.ttl_store)
-        self.publisher = Publisher(context.writes, topics, self.idempotency)
+        self.receipts = Receipts(context)
+        self.publisher = Publisher(context, topics, self.idempotency)
         self.transactions = Transactions(
             context, settings.transactions, topics, self.publisher, self.idempotency, self.ttl_store, trash
         )
@@ -64,16 +60,3 @@ class State:
         self.catalog.configure(settings)
         if self.sessions:
             self.sessions.configure(settings)
-
-
-def _check_format(writes: WriteBatch) -> None:
-    stored = writes.get(keys.FORMAT)
-    if stored is None:
-        if writes.scan(b"", b"\xff", 1):
-            raise StoreUnusable("the store is damaged: it has data, but no format version")
-        writes.put(keys.FORMAT, msgpack.encode(keys.FORMAT_VERSION))
-        writes.update((keys.end(prefix), b"") for prefix in keys.SCANNED)
-    elif (version := msgpack.decode(stored)) > keys.FORMAT_VERSION:
-        raise StoreUnusable(
-            f"the store has format {version}, and this ppmq reads up to {keys.FORMAT_VERSION}; upgrade ppmq"
-        )

@@ -1,4 +1,4 @@
-"""The usual frame, whose messages have only a short key and a text payload.
+"""The usual frame, whose messages have only a short key, a text payload and a priority.
 
 Its narrower types let msgspec check each message in Python's stead. A frame that they do not fit is decoded
 again as a Frame. The engine takes both by the same path, and only skips the checks that were done here.
@@ -10,6 +10,7 @@ from msgspec import Meta, defstruct, field, structs
 
 from ppmq.protocol.frames import Frame, Message
 
+FAST_FIELDS = "key", "payload", "priority"
 FAST_KEY_BYTES = 1024
 
 _Key = Annotated[str, Meta(min_length=1, max_length=FAST_KEY_BYTES // 4)]
@@ -21,7 +22,8 @@ FastMessage = defstruct(
         ("key", _Key | None, None),
         # With a mere default, an empty payload would be left out when the message is encoded.
         ("payload", str, field(default_factory=str)),
-        *((f.name, _Absent, f.default) for f in structs.fields(Message) if f.name not in ("key", "payload")),
+        ("priority", Annotated[int, Meta(ge=0, le=0xFFFF)], 0),
+        *((f.name, _Absent, f.default) for f in structs.fields(Message) if f.name not in FAST_FIELDS),
     ],
     bases=(Message,),
 )

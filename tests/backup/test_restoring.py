@@ -6,7 +6,6 @@ from ppmq.backup.file import BackupError
 from ppmq.backup.restoring import restore
 from ppmq.backup.verifying import verify
 from ppmq.engine.core import keys
-from ppmq.engine.topics.epochs import renew_epochs_if_needed
 from ppmq.storage.chunks import walk
 from ppmq.storage.interface import StoreUnusable
 from ppmq.storage.memory import MemoryStore
@@ -103,7 +102,7 @@ def test_an_interrupted_restore_does_not_open_and_can_be_repeated(old, backup, w
     store.writes_left = writes
     with pytest.raises(KeyboardInterrupt):
         restore(backup, store)
-    for opening in (renew_epochs_if_needed, verify, start):
+    for opening in (verify, start):
         with pytest.raises(StoreUnusable):
             opening(store)
     store.writes_left = 100

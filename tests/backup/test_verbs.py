@@ -44,7 +44,7 @@ def test_a_damaged_backup_makes_no_store(serve, tmp_path):
 
 def test_verify_changes_nothing_and_names_a_damaged_table(serve):
     daemon = serve()
-    daemon.connect().publish(*["x" * 1000] * 100)
+    daemon.connect().publish(*["x" * 10_000] * 100)  # This is too large for the journal.
     daemon.restart(signal.SIGTERM).connect().publish("in the log")
     daemon.stop()
     before = files(daemon.folder / "data")

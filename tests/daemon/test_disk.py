@@ -254,21 +254,23 @@ def test_what_was_confirmed_survives_a_power_cut(mount, image, serve):
     assert payloads(survivor.connect().subscribe().drain()) == confirmed[len(acked) :]
 
 
-@pytest.mark.parametrize("padding", [0, 100_000], ids=["journal", "LevelDB"])
+@pytest.mark.parametrize("padding", [0, SIZE_BYTES // 2], ids=["journal", "LevelDB"])
 def test_the_sync_comes_before_the_confirm_and_the_delivery(serve, tmp_path, padding):
     need("strace", "strace")
     daemon = serve()
     daemon.stop()
-    calls = "trace=write,pwrite64,writev,sendto,sendmsg,fsync,fdatasync"
+    calls = "trace=write,pwrite64,pwritev,pwritev2,writev,sendto,sendmsg,fsync,fdatasync"
     daemon.start(["strace", "-D", "-y", "-s2000", "-e", calls, "-o", tmp_path / "trace", *PPMQ])
     subscriber = daemon.connect().subscribe()
+    daemon.ask(command="DECLARE", topic="other")  # The first commit after a start always goes to LevelDB.
     assert daemon.connect().publish("the-payload" + "." * padding)["ok"]
     subscriber.take()
     daemon.stop(signal.SIGTERM)
     eventually(lambda: "+++ exited" in (tmp_path / "trace").read_text())
 
     trace = (tmp_path / "trace").read_text()
-    stored = re.search(r"write(?:64)?\(\d+<(\S+(?:\.log|/journal))>.*the-payload", trace)
+    stored = re.search(r"write(?:64|v2?)?\(\d+<(\S+(?:\.log|/journal))>.*the-payload", trace)
+    assert stored[1].endswith("journal") == (not padding)
     synced = re.compile(rf"sync\(\d+<{re.escape(stored[1])}>\) += 0").search(trace, stored.end())
     for shown in ("offsets", "the-payload"):
         assert re.search(rf"<(socket|UNIX).*{shown}", trace).start() > synced.end()

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from ppmq.backup.verifying import verify
-from ppmq.engine.queue import dedupe
+from ppmq.engine.queue import dedupe_index
 from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import EngineHarness, one_queue
 from tests.rig import keyed, payloads
@@ -110,7 +110,7 @@ def test_new_keys_are_looked_up_in_the_store_only_from_a_restart_until_the_queue
 
 @pytest.mark.parametrize("slots", [1, 4, 256])
 def test_a_crowded_tally_misses_no_repeat(monkeypatch, slots):
-    monkeypatch.setattr(dedupe, "_SLOTS", slots)
+    monkeypatch.setattr(dedupe_index, "_SLOTS", slots)
     b, random = EngineHarness(one_queue({"Dedupe": True}, {"BatchSize": 100})), Random(slots)
     for turn in range(4):
         waiting = {}

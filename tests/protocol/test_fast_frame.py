@@ -3,11 +3,11 @@
 import pytest
 from msgspec import ValidationError, json, structs
 
-from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastFrame
+from ppmq.protocol.fast_frame import FAST_FIELDS, FAST_KEY_BYTES, FastFrame
 from ppmq.protocol.frames import Frame, Message
 from ppmq.protocol.lenient import FREE_FORM_FIELDS
 
-FEATURES = [field.encode_name for field in structs.fields(Message) if field.name not in ("key", "payload")]
+FEATURES = [field.encode_name for field in structs.fields(Message) if field.name not in FAST_FIELDS]
 
 
 def fast(**fields):

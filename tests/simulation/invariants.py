@@ -81,7 +81,7 @@ class InvariantChecker:
                 assert counts["enqueued"] == sum(counts[count] for count in COUNTS), (name, subscriber)
                 assert min(counts[count] for count in COUNTS) >= 0, (name, subscriber)
                 if subscriber == "a":
-                    assert counts["enqueued"] == topic["offset"], name
+                    assert topic["offset"] - topic["unqueued"] <= counts["enqueued"] <= topic["offset"], name
                 if subscriber in "ab":  # nobody deletes these, but `b` leaves the config at times
                     ended = [counts[count] for count in ("enqueued", "acked", "expired", "dropped")]
                     before = self._counts.get((name, subscriber), ended)

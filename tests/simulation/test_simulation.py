@@ -7,9 +7,9 @@ import pytest
 
 from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.engine.log.log import Log
-from ppmq.engine.publish.idempotency import Idempotency
+from ppmq.engine.publish.receipts import Receipts
 from ppmq.engine.publish.transactions import Transactions
-from ppmq.engine.queue.dedupe import DedupeIndex
+from ppmq.engine.queue.dedupe_index import DedupeIndex
 from ppmq.engine.queue.queue_store import QueueStore
 from ppmq.storage.interface import StoreFailed, StoreUnusable
 from tests.simulation.disk import Disk
@@ -40,7 +40,7 @@ def commit_every_other_turn(commit):
 
 
 def tear_a_failing_write(write):
-    def torn(self, batch, during_sync):
+    def torn(self, batch, during_sync=None):
         write(self, dict(list(batch.items())[1:]), during_sync)
         self.land(batch)
 
@@ -65,7 +65,7 @@ PLANTED = {
     "confirms before the sync": (WriteBatch, "commit", commit_every_other_turn),
     "a write that is not atomic": (Disk, "write", tear_a_failing_write),
     "a failed write that goes unnoticed": (WriteBatch, "commit", swallow_a_failure),
-    "receipts that are forgotten": (Idempotency, "remember_receipt", skip),
+    "receipts that are forgotten": (Receipts, "remember", skip),
     "bytes that are never freed": (Log, "release", skip),
     "drops that are not counted": (QueueStore, "count_drops", skip),
     "a dedupe index that goes stale": (DedupeIndex, "remove", skip),

@@ -6,6 +6,7 @@ from functools import partial
 from random import Random
 from unittest.mock import patch
 
+from ppmq.engine.core import effort
 from ppmq.protocol.errors import Refused
 from ppmq.storage.interface import StoreFailed
 from tests.simulation.device import Device
@@ -16,7 +17,12 @@ from tests.simulation.simulator import TOPICS, Simulator, settings
 def simulate(seed, steps=300):
     """Raises AssertionError if a guarantee is broken. Returns how often each thing happened."""
     epochs = Random(seed)
-    with patch.object(secrets, "token_hex", lambda size: epochs.randbytes(size).hex()):
+    # Every other seed has turns so short that nearly all work is spread over several.
+    turn, slice_ = (effort.TURN, effort.SLICE) if seed % 2 else (150, 100)
+    with (
+        patch.object(secrets, "token_hex", lambda size: epochs.randbytes(size).hex()),
+        patch.multiple(effort, TURN=turn, SLICE=slice_),
+    ):
         workload = Workload(Simulator(seed))
         workload.simulator.disk.failure_rate = workload.random.choice([0.005, 0.03])
         for _ in range(steps):

@@ -97,7 +97,7 @@ def test_an_emptied_folder_is_not_taken_for_a_new_store(data, folder):
     assert not os.listdir(data / folder)
 
 
-@pytest.mark.parametrize(("text", "cause"), [("2\n", "has format 2"), ("", "`format` is corrupt")])
+@pytest.mark.parametrize(("text", "cause"), [("99\n", "has format 99"), ("", "`format` is corrupt")])
 def test_an_unknown_format_is_refused_untouched(data, text, cause):
     (data / "ppmq-store/format").write_text(text)
     before = contents(data)

@@ -1,17 +1,21 @@
-"""Tests small commits, which reach LevelDB by way of the journal."""
+"""Tests the commits that reach LevelDB by way of the journal."""
 
 import errno
 import os
 from contextlib import closing
 from random import Random
+from types import SimpleNamespace
 
+import plyvel
 import pytest
 
-from ppmq.storage.interface import StoreUnusable
+from ppmq.storage.interface import StoreFailed, StoreUnusable
 from ppmq.storage.leveldb import journal
 from ppmq.storage.leveldb.journaled_store import JournaledStore
 from ppmq.storage.leveldb.read_only import open_read_only
 from ppmq.storage.leveldb.store import LevelStore
+
+LARGE = journal.HALF_BYTES  # A commit of this size goes straight to LevelDB.
 
 
 def opened(folder):
@@ -35,13 +39,13 @@ def spoil(path, text):
     path.write_bytes(path.read_bytes().replace(text, b"?" * len(text)))
 
 
-def test_small_and_large_commits_keep_their_order_over_laps_and_restarts(tmp_path):
+def test_small_and_large_commits_keep_their_order_over_switches_and_restarts(tmp_path):
     random, model = Random(1), {}
     for _ in range(6):
         with opened(tmp_path) as store:
             assert everything(store) == model
             for _ in range(random.randrange(300)):
-                sizes = random.choices([None, 0, 50, 9000, 40_000], [30, 5, 30, 30, 1], k=3)
+                sizes = random.choices([None, 0, 50, 60_000, LARGE], [30, 5, 30, 30, 0.2], k=3)
                 batch = {b"%d" % random.randrange(40): size and random.randbytes(size) for size in sizes}
                 batch = {key: b"" if value == 0 else value for key, value in batch.items()}
                 store.write(batch)
@@ -117,7 +121,7 @@ def test_the_wait_for_a_sync_is_lent_once_and_before_the_sync(path, tmp_path, mo
 
 def test_damage_to_what_leveldb_has_already_costs_nothing(tmp_path):
     with opened(tmp_path) as store:
-        for key, size in [(b"a", 1), (b"b", 50), (b"c", 50_000), (b"d", 1)]:
+        for key, size in [(b"a", 1), (b"b", 50), (b"c", LARGE), (b"d", 1)]:
             store.write({key: key * size})
     spoil(tmp_path / "ppmq-store/journal", b"b" * 50)
     with opened(tmp_path) as store:
@@ -133,7 +137,7 @@ def test_without_its_end_a_journal_that_is_lost_is_given_up(path, tmp_path):
 
 def test_entries_are_not_replayed_past_a_large_commit_that_was_given_up(tmp_path):
     with opened(tmp_path) as store:
-        for key, size in [(b"a", 1), (b"b", 50_000), (b"c", 1)]:
+        for key, size in [(b"a", 1), (b"b", LARGE), (b"c", 1)]:
             store.write({key: key * size})
     os.truncate(max(tmp_path.rglob("*.log")), 20_000)
     (tmp_path / "ppmq-store/last-write").unlink()
@@ -141,16 +145,61 @@ def test_entries_are_not_replayed_past_a_large_commit_that_was_given_up(tmp_path
         assert list(everything(store)) == [b"a"]
 
 
-def test_a_lap_that_could_not_begin_takes_no_entry(tmp_path):
-    def full(fd):
+def fill_a_half(store, name):
+    """Write until the journal has switched halves, and return what was written."""
+    batches = [{b"%b%d" % (name, number): name * (LARGE // 4)} for number in range(5)]
+    for batch in batches:
+        store.write(batch)
+    return {key: value for batch in batches for key, value in batch.items()}
+
+
+def test_a_half_that_could_not_be_freed_takes_no_entry(tmp_path, monkeypatch):
+    def full(self, half):
         raise OSError(errno.ENOSPC, "full")
 
+    monkeypatch.setattr(journal.Journal, "free_half", full)
     with opened(tmp_path) as store:
-        for _ in range(1 + journal.SIZE_BYTES // 30_000):
-            store.write({b"large": bytes(30_000)})
+        written = fill_a_half(store, b"a") | fill_a_half(store, b"b") | fill_a_half(store, b"c")
+    with opened(tmp_path) as store:
+        assert everything(store) == written
+
+
+@pytest.fixture
+def without_checkpoint(tmp_path, monkeypatch):
+    """Make a store as after a kill that came before the checkpoint of its first half."""
+    with monkeypatch.context() as patch, opened(tmp_path) as store:
+        patch.setattr(LevelStore, "begin_write", lambda *_: None)
+        store.write({b"first": b"goes to LevelDB"})
+        written = {b"first": b"goes to LevelDB"} | fill_a_half(store, b"a")
+        assert everything(store) == written
+    return written
+
+
+def test_both_halves_are_replayed_if_a_checkpoint_had_not_ended(tmp_path, without_checkpoint):
+    with opened(tmp_path) as store:
+        assert everything(store) == without_checkpoint
+
+
+def test_damage_to_the_older_half_is_named_and_never_skipped(tmp_path, without_checkpoint):
+    path = tmp_path / "ppmq-store/journal"
+    spoil(path, b"\xc4\x02a1")
+    with pytest.raises(StoreUnusable, match="journal is corrupt"):
+        opened(tmp_path)
+    path.with_name("journal-end").unlink()
+    with opened(tmp_path) as store:
+        assert list(everything(store)) == [b"a0", b"first"]
+
+
+def test_a_checkpoint_that_fails_in_the_background_fails_a_later_write_and_loses_nothing(tmp_path):
+    def broken():
+        raise plyvel.IOError(b"the disk is gone")
+
+    with opened(tmp_path) as store:
+        store.write({b"first": b""})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(journal.os, "fdatasync", full)
-            store.write({b"large": bytes(30_000)})
-        store.write({b"small": b"confirmed"})
-    with opened(tmp_path) as store:
-        assert store.get(b"small") == b"confirmed"
+            patch.setattr(LevelStore, "_prepare", lambda *_: SimpleNamespace(write=broken))
+            written = {b"first": b""} | fill_a_half(store, b"a")
+            with pytest.raises(StoreFailed, match="the disk is gone"):
+                fill_a_half(store, b"b")
+        store.reopen()
+        assert everything(store).items() >= written.items()

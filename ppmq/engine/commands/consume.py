@@ -4,6 +4,7 @@ from ppmq.engine.commands.request import Reply, Request, Step
 from ppmq.engine.core.client import SubscribeOptions
 from ppmq.engine.queue.in_flight import InFlightBatch
 from ppmq.engine.queue.queue import Queue
+from ppmq.engine.queue.retries import Failure
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Ack
 from ppmq.protocol.limits import SECOND_NS
@@ -29,7 +30,7 @@ def resend_later(request: Request) -> None:
     """The frame's acks were refused with it. Its sender cannot be told, and would hold them for ever."""
     queue = request.queue()
     for sent in _in_flight(request, queue, request.frame.acks or []):
-        queue.set_deadline(sent, sent.deadline_ns or queue.context.monotonic.now_ns() + _RESEND_NS)
+        queue.retries.set_deadline(sent, sent.deadline_ns or queue.context.monotonic.now_ns() + _RESEND_NS)
 
 
 def nack(request: Request) -> Step:
@@ -42,7 +43,9 @@ def nack(request: Request) -> Step:
     def step() -> Reply:
         found = _own_in_flight(request, queue)
         for sent, offsets in found.items():
-            queue.fail(sent, offsets, reason, delay_ns, request.frame.dead)
+            queue.retries.fail(sent, offsets, Failure(reason, delay_ns, request.frame.dead))
+        if queue.retries.is_behind():
+            request.is_unfinished = queue.retries.is_behind
         return {"count": sum(map(len, found.values()))}
 
     return step
@@ -54,8 +57,9 @@ def extend(request: Request) -> Step:
 
     def step() -> Reply:
         found = _own_in_flight(request, queue)
+        deadline_ns = queue.context.monotonic.now_ns() + timeout_ns if timeout_ns else 0
         for sent, offsets in found.items():
-            queue.extend(sent, offsets, queue.context.monotonic.now_ns() + timeout_ns if timeout_ns else 0)
+            queue.retries.extend(sent, offsets, deadline_ns)
         return {"count": sum(map(len, found.values())), "timeout": timeout_ns / SECOND_NS}
 
     return step
@@ -90,7 +94,8 @@ def subscribe(request: Request) -> Step:
             catalog.bind(catalog.auto_create(topic_name, for_subscriber=True), name, "#")
         client.subscriptions[name, topic_name] = options
         client.consumes = True
-        request.state.workers.match_client(client, catalog.queues_of(name))
+        queues = [catalog.topics[topic_name].queues[name]] if topic_name else catalog.queues_of(name)
+        request.state.workers.subscribed(client, name, queues)
 
     return step
 
@@ -121,7 +126,7 @@ def connect(request: Request) -> Step:
             for consumer in queue.dispatcher.consumers:
                 if consumer.client.pushed or consumer.client is request.client:
                     for sent in list(consumer.in_flight):
-                        queue.requeue(sent)
+                        queue.retries.take_back(sent, None)
             queue.wake()
 
     return step
@@ -146,4 +151,8 @@ def _own_in_flight(request: Request, queue: Queue) -> dict[InFlightBatch, set[in
     """A worker that lost a message to a timeout has no say in the next worker's attempt."""
     found = _in_flight(request, queue, request.frame.keys or [])
     own = request.state.workers.consumer(request.client, queue)
-    return {sent: offsets for sent, offsets in found.items() if own in (None, sent.consumer)}
+    return {
+        sent: offsets
+        for sent, offsets in found.items()
+        if own in (None, sent.consumer) and not sent.returning
+    }

@@ -1,5 +1,7 @@
 """A frame's `messages`."""
 
+from collections.abc import Callable
+
 from msgspec import json
 
 from ppmq.config.settings import TopicSettings
@@ -9,6 +11,7 @@ from ppmq.engine.core.access import address
 from ppmq.engine.log.batch import NO_OPTIONS, Batch, HistoryRetention, PublishOptions, make_batch
 from ppmq.engine.publish.capacity import NoRoom, Overflow
 from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.publish.receipts import receipt_key
 from ppmq.engine.publish.validate import check_messages
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, Refused, quoted
@@ -21,8 +24,9 @@ def publish(request: Request) -> Step:
     frame, state, user = request.frame, request.state, request.access.user
     topic, batch = checked_batch(request)
     count = len(batch.messages)
-    receipt = request.optional("receipt") if frame.receipt else None
-    if topic and receipt and (offsets := state.idempotency.receipt(topic, user, receipt)):
+    receipt = frame.receipt and request.optional("receipt")
+    key = receipt_key(topic, user, receipt) if topic and receipt else None
+    if topic and key and (offsets := state.receipts.offsets(key)):
         if len(offsets) != count:
             raise Refused(
                 Code.CONFLICT, f"receipt {quoted(receipt)} was given to {len(offsets)} other messages"
@@ -40,7 +44,10 @@ def publish(request: Request) -> Step:
         offsets = split.offsets(first) if split else [*range(first, first + count)]
         if receipt:
             runs = [(offset, 1) for offset in offsets] if split else [(first, count)]
-            state.idempotency.remember_receipt(target, user, receipt, runs)
+            ttl_ns = target.settings.idempotency_ttl_ns
+            state.receipts.remember(key or receipt_key(target, user, receipt), runs, ttl_ns)
+        if target.is_behind():
+            request.is_unfinished = _until_queued(target, first + count)
         if producer:
             state.idempotency.set_producer(request.text("producer"), producer)
         reply: Reply = {"epoch": target.log.state.epoch, "offsets": offsets}
@@ -49,6 +56,12 @@ def publish(request: Request) -> Step:
         return reply
 
     return step
+
+
+def _until_queued(topic: Topic, stop: int) -> Callable[[], bool]:
+    """The publisher waits for its own messages, which keeps it from outrunning the topic's queues."""
+    state = topic.log.state
+    return lambda: not topic.log.closed and (state.fan_out[0] < stop if state.fan_out else topic.is_behind())
 
 
 def publish_nothing(request: Request) -> Step:
@@ -67,9 +80,10 @@ def checked_batch(request: Request) -> tuple[Topic | None, Batch]:
             access.require(access.may_publish(where), f"publish to {quoted(where)}")
     topic = request.live_topic()
     settings = topic.settings if topic else request.catalog.topics.auto_create_settings(name)
-    check_messages(messages, request.frame_bytes, settings, request.state.settings.limits)
     has_options = frame.identify or frame.history or frame.idempotency_ttl
-    return topic, make_batch(messages, _options(request, settings) if has_options else NO_OPTIONS)
+    batch = make_batch(messages, _options(request, settings) if has_options else NO_OPTIONS)
+    check_messages(batch, settings, request.state.settings.limits)
+    return topic, batch
 
 
 def check_room(request: Request, topic: Topic | None, batch: Batch) -> None:

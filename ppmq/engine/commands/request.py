@@ -32,7 +32,7 @@ class NoReplyRoom(Refused):
 
 
 class Request:
-    __slots__ = ("access", "catalog", "client", "frame", "frame_bytes", "state")
+    __slots__ = ("access", "catalog", "client", "frame", "frame_bytes", "is_unfinished", "state")
 
     def __init__(self, state: State, client: Client, frame: Frame, frame_bytes: int) -> None:
         self.state = state
@@ -41,6 +41,8 @@ class Request:
         self.access = client.access
         self.frame = frame
         self.frame_bytes = frame_bytes
+        # A step sets this if it has left work to later turns. The reply waits for as long as it says so.
+        self.is_unfinished: Callable[[], bool] | None = None
 
     def optional(self, field: str) -> str | None:
         """Return a text field, if the frame has it. Go clients send an empty string for an absent one."""

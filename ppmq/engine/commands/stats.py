@@ -92,6 +92,7 @@ class _Collector:
         reply: Reply = {
             "epoch": log.epoch,
             "offset": log.last_offset,
+            "unqueued": topic.unqueued_count(),
             "bytes": log.size_bytes,
             "max_bytes": topic.settings.max_bytes,
             "history": log.last_offset + 1 - topic.history.first(),

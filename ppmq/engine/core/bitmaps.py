@@ -6,7 +6,9 @@ from itertools import compress
 PAGE_BITS = 10
 PAGE = 1 << PAGE_BITS
 
-_BITS = bytes.maketrans(b"01", b"\0\1")
+BITS = [1 << bit for bit in range(PAGE)]  # Looking one up is quicker than making it.
+
+_DIGITS = bytes.maketrans(b"01", b"\0\1")
 
 
 def lowest(mask: int) -> int:
@@ -20,12 +22,12 @@ def lowest_bits(mask: int, count: int) -> int:
 
 def single(offset: int) -> tuple[int, int]:
     """Return the page and mask of one offset."""
-    return offset >> PAGE_BITS, 1 << (offset % PAGE)
+    return offset >> PAGE_BITS, BITS[offset % PAGE]
 
 
 def mask_of(offsets: Iterable[int]) -> int:
     """Return the mask of distinct offsets that share a page."""
-    return sum([1 << offset % PAGE for offset in offsets])
+    return sum([BITS[offset % PAGE] for offset in offsets])
 
 
 def spans(first: int, count: int) -> Iterator[tuple[int, int]]:
@@ -57,7 +59,7 @@ def members(mask: int, base: int) -> Sequence[int]:
     span = range(base + low, base + low + mask.bit_length())
     if not mask & (mask + 1):
         return span
-    return list(compress(span, f"{mask:b}"[::-1].encode().translate(_BITS)))
+    return list(compress(span, f"{mask:b}"[::-1].encode().translate(_DIGITS)))
 
 
 def to_bytes(mask: int) -> bytes:

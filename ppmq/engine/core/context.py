@@ -6,7 +6,8 @@ from typing import Protocol
 
 from msgspec import msgpack
 
-from ppmq.engine.core import keys
+from ppmq.engine.core import effort, keys
+from ppmq.engine.core.page_caches import PageCaches
 from ppmq.engine.core.scheduler import Clock, Scheduler
 from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.storage.interface import Store
@@ -29,6 +30,13 @@ class Context:
         self.monotonic = Scheduler(lambda: clock.monotonic_ns())
         self.background: deque[SlicedWork] = deque()  # These take turns, one slice at a time.
         self.dispatchers: dict[Dispatcher, None] = {}  # These may have something to send after the commit.
+        self.page_caches = PageCaches()
+        self.effort = 0  # This turn has spent this much, in the units of effort.py.
+        self.effort_limit = effort.TURN
+
+    def is_spent(self) -> bool:
+        """Say whether work that can wait should be left to a later turn."""
+        return self.effort >= self.effort_limit
 
     def new_id(self) -> int:
         """Return an id that no topic, queue or transaction has ever had."""

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ppmq.engine.core import keys
+from ppmq.engine.core import effort, keys
 from ppmq.engine.core.context import SLICE, Context
 from ppmq.engine.core.scheduler import Timer
+
+_SLICE_EFFORT = 2 * SLICE * effort.TIMED_MESSAGE
 
 
 class TimerState(Struct, array_like=True):
@@ -30,7 +32,7 @@ class DurableTimers:
         slack_ns: int,
         prefetch: bytes | None = None,
     ) -> None:
-        self._now_ns = context.wall.now_ns
+        self._context, self._now_ns = context, context.wall.now_ns
         self._writes = context.writes
         self._prefix = prefix
         self._state = state
@@ -61,17 +63,22 @@ class DurableTimers:
         state, now_ns = self._state, by_ns or self._now_ns()
         if state.count and self._first_ns() <= now_ns:
             start, limit = self._prefix + state.first, min(state.count, SLICE)
-            due = []
+            due, following = [], state.first
             for key, _ in self._writes.scan(start, keys.end(self._prefix), limit):
-                state.first = key[len(self._prefix) :]
-                if self._first_ns() > now_ns:
+                following = key[len(self._prefix) :]
+                if keys.number(following[:8]) > now_ns:
                     break
-                due.append(state.first[8:])
+                due.append(following)
             if (prefix := self._prefetch) is not None:
-                self._writes.prefetch(prefix + name for name in due)
-            # They fire only after the scan, because they may add timers that sort before `first`.
-            for name in due:
-                self._on_due(name)
+                self._writes.prefetch(prefix + entry[8:] for entry in due)
+            state.first = following  # A timer that `on_due` adds moves this back again.
+            until = self._context.effort + _SLICE_EFFORT
+            for entry in due:
+                if self._context.effort >= until:  # Their messages were large.
+                    state.first = min(state.first, entry)
+                    break
+                self._context.effort += effort.TIMED_MESSAGE
+                self._on_due(entry[8:])
         self.start()
 
     def _first_ns(self) -> int:

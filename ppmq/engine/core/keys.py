@@ -11,7 +11,7 @@ docs/format.md describes them in full.
 
 from struct import Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FORMAT = b"A"  # : the format version
 LAST_ID = b"B"  # : the last id that was given out
@@ -33,12 +33,13 @@ SUBSCRIPTIONS = b"Q"  # client id, NUL, filter: Subscription
 ENDED = b"R"  # id of an ended session's queue, while it releases its messages: empty
 RETAINED_COUNTS = b"S"  # user: how many retained messages came from that user by MQTT
 UNROUTED = b"Y"  # number: Run, messages that have yet to enter the sessions' queues
+RECEIPTS = b"T"  # topic id, user, NUL, receipt: StoredReceipt
 
 SCANNED: tuple[bytes, ...] = (TOPICS, QUEUES, SUBSCRIBERS, TRANSACTIONS, TRASH, TOPIC_TIMERS, RETAINING)
-SCANNED += (TTL_TIMERS, SESSIONS, SUBSCRIPTIONS, ENDED)
+SCANNED += (TTL_TIMERS, SESSIONS, SUBSCRIPTIONS, ENDED, RECEIPTS)
 
 # These are the kinds of value in the TTL store.
-RECEIPT, IDEMPOTENCY, DECISION, CLAIM = b"r", b"i", b"d", b"c"
+IDEMPOTENCY, DECISION, CLAIM = b"i", b"d", b"c"
 HEALTH = b"h"  # The scope is a topic, and the name a pipeline that reads it.
 
 # These follow a topic's id.

@@ -6,8 +6,6 @@ from typing import Protocol
 
 from sortedcontainers import SortedList
 
-_TIMERS_A_TURN = 8
-
 
 class Clock(Protocol):
     """The `time` module is a Clock."""
@@ -26,14 +24,12 @@ class Scheduler:
         self.serials = count()
         self.next_ns: int | None = None
 
-    def fire_due(self) -> None:
-        """Fire a few of the timers that are due."""
-        if self.next_ns is None or self.next_ns > (now_ns := self.now_ns()):
-            return
-        for entry in self.entries[:_TIMERS_A_TURN]:
-            at_ns, _, timer = entry
-            if at_ns <= now_ns and timer.entry is entry:
-                timer.fire()
+    def late_ns(self) -> int:
+        """Return for how long the first timer has been due, or -1 if none is due."""
+        return -1 if self.next_ns is None else max(-1, self.now_ns() - self.next_ns)
+
+    def fire_first(self) -> None:
+        self.entries[0][2].fire()
 
 
 class Timer:

@@ -47,7 +47,7 @@ class Trash:
         while True:
             pairs = writes.scan(start, stop, limit)
             size_bytes = sum(len(key) + len(value) for key, value in pairs)
-            writes.update((key, None) for key, _ in pairs)
+            writes.update({key: None for key, _ in pairs})
             writes.freed_bytes += size_bytes
             if len(pairs) < limit:
                 return

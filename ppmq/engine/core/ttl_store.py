@@ -1,4 +1,4 @@
-"""Small values on disk with a time to live: receipts, idempotency keys, decisions and claims."""
+"""Small values on disk with a time to live: idempotency keys, decisions and claims."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class TtlStore:
         stored = self._writes.get(keys.TTL_STATE)
         self._state = msgpack.decode(stored, type=TimerState) if stored else TimerState()
         self._timers = DurableTimers(context, keys.TTL_TIMERS, self._state, self.delete, SECOND_NS, b"")
-        # Clients that waited out a long stop must still find their receipts.
+        # Clients that waited out a long stop must still find their idempotency keys and decisions.
         self._timers.not_before_ns = self._now_ns() + GRACE_NS
         self._timers.start()
 

@@ -1,10 +1,11 @@
 """The writes that wait for the next commit. They are laid over the store, so the engine reads its own."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from ppmq.engine.core import keys
 from ppmq.storage.interface import Pair, Store
+from ppmq.storage.overlay import Overlay
 
 
 class Saveable(Protocol):
@@ -17,7 +18,7 @@ class WriteBatch:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.pending: dict[bytes, bytes | None] = {}  # A value of None deletes its key.
+        self.pending = Overlay()
         self.dirty: dict[Saveable, None] = {}
         self.needs_sync = False
         self.lazy = _LazyScope(self)
@@ -33,7 +34,7 @@ class WriteBatch:
     def delete(self, key: bytes) -> None:
         self.put(key, None)
 
-    def update(self, pairs: Iterable[tuple[bytes, bytes | None]]) -> None:
+    def update(self, pairs: Mapping[bytes, bytes | None]) -> None:
         self.pending.update(pairs)
         self.needs_sync = True
 
@@ -60,7 +61,7 @@ class WriteBatch:
         self.store.prefetch(key for key in keys if key not in self.pending)
 
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
-        pending = {key: value for key, value in self.pending.items() if start <= key < stop}
+        pending, stop = self.pending.head(start, stop, limit)
         if not pending:
             return self.store.scan(start, stop, limit)
         deleted = sum(value is None for value in pending.values())

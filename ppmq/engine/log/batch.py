@@ -1,11 +1,12 @@
 """A batch: messages on their way into one topic's log, with the one measure of their size."""
 
 from functools import lru_cache
+from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from ppmq.config.settings import HistorySettings
-from ppmq.engine.log.record import encode_lines
+from ppmq.engine.log.record import Record, encode_lines
 from ppmq.protocol.fast_frame import FastMessage
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
@@ -18,6 +19,8 @@ PRIORITY, DELAY, EXPIRES, RETAIN, IDEMPOTENCY_KEY, OTHER_FIELD = (1 << bit for b
 # The messages of one publisher mostly repeat these values, and each queue asks for them again.
 delay_ns = lru_cache(256)(parse_duration_ns)
 expires_ns = lru_cache(256)(parse_instant_ns)
+
+priority_of = attrgetter("priority")
 
 
 class HistoryRetention(Struct, frozen=True):
@@ -61,9 +64,37 @@ class Batch(Struct, gc=False):
     size_bytes: int  # The messages take no more than about this much in a log.
 
 
+class _StoredMessage(Message, forbid_unknown_fields=False):
+    """A message that is read back from a log, where it may have a Publisher too."""
+
+
+_decode_stored = json.Decoder(list[_StoredMessage]).decode
+
+
+class Appended(Struct, gc=False):
+    """Messages that a log has appended, on their way into its queues."""
+
+    first: int
+    messages: list[Message]
+    fields: int
+    deduped: bool
+    published_ns: int
+    copy_lines: bool = False  # The topic has so few queues that each may keep copies of small messages.
+
+    @classmethod
+    def of_record(cls, record: Record, first: int) -> "Appended":
+        """Read a record's messages back, from this offset on."""
+        items = record.json_items(range(first, record.first + record.count))
+        messages: list[Message] = list(_decode_stored(b"[%b]" % items))
+        return cls(first, messages, _normalise(messages), record.deduped, record.published_ns)
+
+
 def make_batch(messages: list[Message], options: PublishOptions = NO_OPTIONS) -> Batch:
     """Measure the messages. Every limit on bytes in a topic or on the disk goes by this measure."""
-    fields = 0 if messages and type(messages[0]) is FastMessage else _normalise(messages)
+    if messages and type(messages[0]) is FastMessage:
+        fields = PRIORITY if any(map(priority_of, messages)) else 0
+    else:
+        fields = _normalise(messages)
     encoded = encode_lines(messages)
     size_bytes = len(encoded) + (_STAMP_BYTES + len(options.publisher or b"")) * len(messages)
     return Batch(messages, encoded, fields, options, size_bytes)

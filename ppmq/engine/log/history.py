@@ -1,5 +1,6 @@
 """A topic's history: the tail of its log, held by size and by age."""
 
+from ppmq.engine.core import effort
 from ppmq.engine.core.context import SLICE, Context
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.log.batch import HistoryRetention
@@ -13,7 +14,7 @@ class History:
     """Its bounds are those of the last publish, so an edit of the config alone removes nothing."""
 
     def __init__(self, context: Context, log: Log) -> None:
-        self._now_ns = context.wall.now_ns
+        self._context, self._now_ns = context, context.wall.now_ns
         self._log = log
         self._state = log.state
         self.timer = Timer(context.wall, self.expire)
@@ -45,7 +46,7 @@ class History:
 
     def expire(self) -> None:
         """Release one slice of the messages that are too old."""
-        state, now_ns = self._state, self._now_ns()
+        state, now_ns, until = self._state, self._now_ns(), self._context.effort + effort.TURN
         for _ in range(SLICE):
             if not (state.history_from and state.history_ttl_ns):
                 return
@@ -54,6 +55,9 @@ class History:
                 self._set_timer()
                 return
             self._move(record.first + record.count)
+            self._context.effort += effort.KEYED_MESSAGE
+            if self._context.effort >= until:
+                break
         self.timer.fire_by(now_ns)
 
     def _move(self, first: int) -> None:

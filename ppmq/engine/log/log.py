@@ -1,13 +1,13 @@
 """A topic's log. Each message is stored once, and its bytes go when no queue, cursor or history holds it."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct, msgpack
 
-from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members, spans
+from ppmq.engine.core import effort, keys
+from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, members, spans
 from ppmq.engine.core.context import Context, SlicedWork
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.log.batch import EXPIRES, RETAIN, Batch
@@ -26,10 +26,11 @@ from ppmq.protocol.frames import NEVER
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.storage.interface import StoreUnusable
 
-_CACHED_PAGES = 8
-_UNRECLAIMED_PAGES = 2
-_SPARSE_RECORDS = 64  # At most this many records wait to be compacted.
+_UNRECLAIMED_MESSAGES = 2 * PAGE
+_SPARSE_RECORDS = 4096  # At most this many records wait to be compacted.
+_OVERSPENT = 2 * effort.TURN  # A turn that has spent this much leaves the freeing of records to later ones.
 _COMPACT_FROM_BYTES = 1 << 10
+_COMPACTION_PAUSE_NS = SECOND_NS // 20  # Its slices are this far apart.
 
 _key_of = attrgetter("key")
 
@@ -46,6 +47,9 @@ class LogState(Struct, array_like=True):
     history_from: int = 0  # With 0, the history is empty.
     history_ttl_ns: int = 0
     meta_ttl_ns: int = 0
+    # While the queues lag behind the log, this is the first offset that some of them lack, and the id of the
+    # last queue that has its record.
+    fan_out: tuple[int, int] | None = None
 
 
 class Log:
@@ -69,7 +73,8 @@ class Log:
         self._open: Record | None = None  # This record collects the messages of the coming commit.
         self._sparse: dict[int, None] = {}  # The records that begin at these offsets are mostly released.
         self._compaction_timer = Timer(context.monotonic, self._compact_all)
-        self._closed = False
+        self._released = 0  # This many messages were released since the last save.
+        self.closed = False
         if self.state.gc_pages:
             context.background.append(self._collect_garbage())
 
@@ -98,12 +103,25 @@ class Log:
         self._append(len(message_keys), message_keys, lines, dedupe, False)
 
     def hold(self, page: int, mask: int) -> None:
-        """The messages must have been appended since the last commit."""
+        """The messages must be new, or be held by someone else."""
         self._page(page).hold(mask)
+        if page not in self._changed:
+            self.free_if_unheld(page, 0)
 
     def release(self, page: int, mask: int) -> None:
         self._page(page).release(mask)
-        self.free_if_unheld(page, mask)
+        self._released += mask.bit_count()
+        self._changed[page] = self._changed.get(page, 0) | mask
+        self._writes.mark_dirty(self)
+
+    def release_all(self, offsets: Iterable[int]) -> None:
+        """Release messages that may lie anywhere in the log."""
+        pages, changed = self._pages, self._changed
+        for offset in offsets:
+            page, mask = offset >> PAGE_BITS, BITS[offset % PAGE]
+            (pages.get(page) or self._page(page)).release(mask)
+            changed[page] = changed.get(page, 0) | mask
+        self._writes.mark_dirty(self)
 
     def free_if_unheld(self, page: int, mask: int) -> None:
         """Have the next save free the records of these messages, if nobody holds them."""
@@ -161,7 +179,10 @@ class Log:
             for page, mask in spans(old, stop - old):
                 self.free_if_unheld(page, mask)
             return
-        first, last = old >> PAGE_BITS, stop >> PAGE_BITS
+        self._collect_later(old >> PAGE_BITS, stop >> PAGE_BITS)
+
+    def _collect_later(self, first: int, last: int) -> None:
+        """Leave the freeing of these pages' records to the background."""
         if earlier := self.state.gc_pages:
             first, last = min(first, earlier[0]), max(last, earlier[1])
         else:
@@ -171,7 +192,7 @@ class Log:
 
     def close(self) -> None:
         """Write nothing more, because the topic is deleted or unloaded."""
-        self._closed = True
+        self.closed = True
         self._compaction_timer.cancel()
         self._writes.unmark(self)
 
@@ -183,22 +204,24 @@ class Log:
 
     def reclaim_if_behind(self) -> None:
         """Free the records of a long run of acks while they are still cached. No publish may be under way."""
-        if len(self._changed) > _UNRECLAIMED_PAGES:
+        if self._released > _UNRECLAIMED_MESSAGES:
             self.reclaim()
 
     def save(self) -> None:
         if self._open:
             self._close_record()
+        pages, saved = self._pages, {}
         for number, mask in self._changed.items():
-            page = self._page(number)
+            page = pages.get(number) or self._page(number)
             self._free(number, page, mask)
-            self._writes.put(self._pages_key + keys.u64(number), page.encode())
+            saved[self._pages_key + keys.u64(number)] = page.encode()
+            if not page.starts:
+                del pages[number]
+        self._writes.update(saved)
         self._changed.clear()
-        self._saved_to = self.state.last_offset + 1
+        self._saved_to, self._released = self.state.last_offset + 1, 0
         while len(self._sparse) > _SPARSE_RECORDS:
             self._compact(next(iter(self._sparse)))
-        if len(self._pages) > _CACHED_PAGES:
-            self._pages.clear()
         self._writes.put(self._state_key, msgpack.encode(self.state))
 
     def _append_full(self, batch: Batch, dedupe: bool) -> bytes:
@@ -234,11 +257,10 @@ class Log:
     def _page(self, number: int) -> PageIndex:
         page = self._pages.get(number)
         if page is None:
-            if len(self._pages) > _CACHED_PAGES and not (self._changed or self._open):
-                self._pages.clear()
             is_new = number << PAGE_BITS >= self._saved_to
             stored = None if is_new else self._writes.get(self._pages_key + keys.u64(number))
             page = self._pages[number] = PageIndex(stored)
+            self._context.page_caches.grew(self._pages)
         return page
 
     def _load(self, first: int) -> Record:
@@ -249,6 +271,7 @@ class Log:
             if stored is None:
                 raise StoreUnusable(f"the store is damaged: epoch {self.state.epoch} lacks record {first}")
             record = decode_record(stored)
+            self._context.effort += effort.KEYED_MESSAGE + len(stored) // effort.BYTES_A_UNIT
             self._cache.add(key, record)
         return record
 
@@ -283,24 +306,32 @@ class Log:
         held, base = self._held(number, page), number * PAGE
         mask &= ~held
         while mask:
-            start = page.start_of(lowest(mask))
-            extent = page.extent(start)
-            mask &= ~extent
-            count = min(extent.bit_length(), self.state.last_offset + 1 - base) - start
-            if not held & extent:
+            start, stop = page.bounds(mask.bit_length() - 1)
+            if start < 0:
+                return
+            mask &= BITS[start] - 1
+            count = min(stop, self.state.last_offset + 1 - base) - start
+            if not (held_count := (held >> start & (1 << count) - 1).bit_count()):
+                if self._context.effort >= self._context.effort_limit + _OVERSPENT:
+                    self._collect_later(number, number)
+                    return
                 page.starts ^= 1 << start
                 record = self._load(base + start)
                 self._sparse.pop(record.first, None)
                 self._rewrite(record, None, gone_to=record.first + record.count)
-            elif 4 * (held & extent).bit_count() <= count:
+            elif 4 * held_count <= count and base + start not in self._sparse:
                 # Compaction waits, because a subscriber that acks in order is about to release the rest.
                 self._sparse[base + start] = None
                 self._compaction_timer.fire_by(self._context.monotonic.now_ns() + SECOND_NS)
 
     def _compact_all(self) -> None:
         self.reclaim()
-        for first in list(self._sparse):
-            self._compact(first)
+        until = self._context.effort + effort.SLICE
+        while self._sparse and self._context.effort < until:
+            self._compact(next(iter(self._sparse)))
+            self._context.effort += effort.DELIVERY
+        if self._sparse:
+            self._compaction_timer.fire_by(self._context.monotonic.now_ns() + _COMPACTION_PAUSE_NS)
         self.mark_dirty()
 
     def _compact(self, first: int) -> None:
@@ -326,15 +357,15 @@ class Log:
 
     def _collect_garbage(self) -> SlicedWork:
         """Free the records that the low watermark has left behind."""
-        while not self._closed and (pages := self.state.gc_pages):
+        while not self.closed and (pages := self.state.gc_pages):
             first, last = pages
             starts = self._page(first).starts
-            from_first_record = starts and (1 << PAGE) - (starts & -starts)
-            self.free_if_unheld(first, from_first_record)
             self.state.gc_pages = (first + 1, last) if first < last else None
+            self.free_if_unheld(first, starts)
             if first >= last:
                 return
-            if not first % 4:
+            self._context.effort += effort.SLICE // 4 if starts else effort.KEYED_MESSAGE
+            if self._context.is_spent():
                 yield
 
 

@@ -4,6 +4,8 @@ from msgspec import msgpack
 
 from ppmq.engine.core.bitmaps import PAGE, lowest, to_bytes
 
+_encode = msgpack.Encoder().encode
+
 
 class PageIndex:
     __slots__ = ("holders", "starts")
@@ -17,7 +19,7 @@ class PageIndex:
     def encode(self) -> bytes | None:
         if not self.starts:
             return None
-        return msgpack.encode([to_bytes(mask) for mask in (self.starts, *self.holders)])
+        return _encode([to_bytes(self.starts), *map(to_bytes, self.holders)])
 
     def hold(self, mask: int) -> None:
         holders = self.holders
@@ -46,6 +48,12 @@ class PageIndex:
     def start_of(self, bit: int) -> int:
         """Return the bit at which the record with this message begins."""
         return (self.starts & ((2 << bit) - 1)).bit_length() - 1
+
+    def bounds(self, bit: int) -> tuple[int, int]:
+        """Return the bit at which the record with this message begins, and that of the next record."""
+        later = self.starts >> bit + 1
+        start = (self.starts ^ later << bit + 1).bit_length() - 1
+        return start, bit + (later & -later).bit_length() if later else PAGE
 
     def extent(self, start: int) -> int:
         """Return the mask from a record's start up to the next record's."""

@@ -19,6 +19,7 @@ _CACHE_BYTES = 2 << 20
 _OBJECT_BYTES = 220  # Python spends about this much on each cached message beyond its stored text.
 _TEMPLATE_FROM = 6  # From this many messages on, one template is quicker than a line at a time.
 _BEFORE_OFFSET = b',"Expires":"%b","Offset":' % NEVER.encode()
+_SHORT_LINE = b"{%%b%b%%d}" % _BEFORE_OFFSET
 _PAYLOAD = b'"Payload":'
 _LAST_DIGITS = [b"%03d" % number for number in range(1000)]
 
@@ -79,9 +80,15 @@ class Record(Struct, array_like=True, dict=True):
         if isinstance(keys, list):
             return row
         if keys is None:
-            return b"{%b%b%d}" % (row, _BEFORE_OFFSET, offset)
+            return _SHORT_LINE % (row, offset)
         field = _PAYLOAD if self.payloads_only else b""
         return b'{"Key":"%b%d",%b%b%b%d}' % (keys.encode(), offset, field, row, _BEFORE_OFFSET, offset)
+
+    def lines(self, offsets: Sequence[int]) -> list[bytes]:
+        if self.keys is not None:
+            return list(map(self.line, offsets))
+        rows, first = self._rows, self.first
+        return [_SHORT_LINE % (rows[offset - first][:-1], offset) for offset in offsets]
 
     def header(self, offset: int) -> "MessageHeader":
         return _decode_header(self.line(offset))
@@ -89,7 +96,7 @@ class Record(Struct, array_like=True, dict=True):
     def keys_of(self, offsets: Sequence[int]) -> list[str]:
         if (keys := self.keys) is None:
             rows = self.stored_of(offsets)[:-1].replace(b"\n", b"},{")
-            return [header.key for header in _decode_headers(b"[{%b}]" % rows)]
+            return keys_in(b"{%b}" % rows)
         if isinstance(keys, list):
             return self._chosen(keys, offsets)
         if len(offsets) == 1:
@@ -151,6 +158,11 @@ _decode_headers = json.Decoder(list[MessageHeader]).decode
 decode_record = msgpack.Decoder(Record).decode
 decode_messages = json.Decoder(list[Message]).decode
 encode_lines = json.Encoder().encode_lines
+
+
+def keys_in(items: bytes) -> list[str]:
+    """Return the keys of messages that are JSON with commas between them."""
+    return [header.key for header in _decode_headers(b"[%b]" % items)]
 
 
 def short_lines(encoded: bytes) -> bytes:

@@ -284,7 +284,7 @@ class SessionQueue:
         if mask and reason:
             self.store.drop_plain(lane, page, mask, reason)
         elif mask:
-            self.store.ack_plain(lane, page, mask)
+            self.store.ack(lane, page, mask)
             self._uncount(members(mask, page << PAGE_BITS))
             self._log.count(acked=mask.bit_count())
 

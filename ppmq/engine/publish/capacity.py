@@ -29,8 +29,9 @@ class Overflow(IntEnum):
 def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
     settings = topic.settings
     if limit := settings.max_queued:
+        coming = topic.reserved + topic.unqueued_count()
         for name, queue in topic.queues.items():
-            size = queue.store.size() + topic.reserved
+            size = queue.store.size() + coming
             if size + len(batch.messages) <= limit or (overflow and not size):
                 continue
             if (count := _growth(queue, batch.messages)) and size + count > limit:

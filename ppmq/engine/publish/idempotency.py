@@ -1,11 +1,9 @@
-"""Three ways to store a resent message once: receipts, producers' sequence numbers and idempotency keys."""
-
-from collections.abc import Sequence
+"""Stores a resent message once, by its producer's sequence number or by its idempotency key."""
 
 from msgspec import Struct, msgpack
 
 from ppmq.engine.core import keys
-from ppmq.engine.core.ttl_store import GRACE_NS, TtlStore, ttl_key
+from ppmq.engine.core.ttl_store import TtlStore, ttl_key
 from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.engine.log.batch import IDEMPOTENCY_KEY, Batch, make_batch
 from ppmq.engine.topics.topic import Topic
@@ -66,25 +64,9 @@ class Idempotency:
                 if key := message.idempotency_key:
                     self._ttl_store.put(ttl_key(keys.IDEMPOTENCY, topic.id, key), offset, ttl_ns)
 
-    def receipt(self, topic: Topic, user: str, receipt: str) -> Sequence[int] | None:
-        """Return the offsets that the frame with this receipt got."""
-        entry = self._ttl_store.stored(_receipt_key(topic, user, receipt))
-        if entry is None:
-            return None
-        return [offset for first, count in entry[1] for offset in range(first, first + count)]
-
-    def remember_receipt(self, topic: Topic, user: str, receipt: str, runs: list[tuple[int, int]]) -> None:
-        """Each run is a first offset and a count."""
-        ttl_ns = max(topic.settings.idempotency_ttl_ns, GRACE_NS)
-        self._ttl_store.put(_receipt_key(topic, user, receipt), runs, ttl_ns)
-
     def producer(self, name: str) -> Producer | None:
         stored = self._writes.get(keys.PRODUCERS + name.encode())
         return msgpack.decode(stored, type=Producer) if stored else None
 
     def set_producer(self, name: str, producer: Producer | None) -> None:
         self._writes.put(keys.PRODUCERS + name.encode(), msgpack.encode(producer) if producer else None)
-
-
-def _receipt_key(topic: Topic, user: str, receipt: str) -> bytes:
-    return ttl_key(keys.RECEIPT, topic.id, f"{user}\0{receipt}")

@@ -1,6 +1,7 @@
 """The one way into a topic. Frames, MQTT and transactions all ask `check_room`, and then call `publish`."""
 
-from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.core import effort
+from ppmq.engine.core.context import Context
 from ppmq.engine.log.batch import IDEMPOTENCY_KEY, NO_OPTIONS, Batch, join_batches
 from ppmq.engine.publish.capacity import NoRoom, Overflow, check_topic_limits
 from ppmq.engine.publish.idempotency import Idempotency
@@ -9,6 +10,9 @@ from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, quoted
 
 _STAGED_BYTES = 256 << 10
+# Up to this product of messages and queues, a turn can enqueue them whatever features they use.
+_STAGED_FAN_OUT = effort.TURN // effort.TIMED_MESSAGE
+_SPARE_BYTES = 8 << 10  # The disk is asked for this much ahead, so that not every small batch has to ask.
 
 
 class _Staged:
@@ -27,10 +31,12 @@ class Publisher:
     Whoever else is about to look at a topic calls `flush` first. The engine does so for every command.
     """
 
-    def __init__(self, writes: WriteBatch, topics: TopicRegistry, idempotency: Idempotency) -> None:
-        self._writes, self._topics, self._idempotency = writes, topics, idempotency
+    def __init__(self, context: Context, topics: TopicRegistry, idempotency: Idempotency) -> None:
+        self._context, self._writes = context, context.writes
+        self._topics, self._idempotency = topics, idempotency
         self._staged: dict[Topic, _Staged] = {}
-        self._staged_bytes = 0
+        self._staged_bytes = self._staged_fan_out = 0
+        self._granted_bytes = 0  # Until the next flush, the disk has room for this many staged bytes.
 
     def check_room(
         self, topic: Topic | None, batch: Batch, overflow: Overflow = Overflow.NEVER, reserve_bytes: int = 0
@@ -43,32 +49,43 @@ class Publisher:
         if topic and is_limited and topic.settings.when_full == "reject" and overflow != Overflow.ALWAYS:
             self.flush()
             check_topic_limits(topic, batch, overflow)
-        wanted_bytes = self._writes.added_bytes + self._staged_bytes + batch.size_bytes - reserve_bytes
-        if cause := self._writes.store.no_space_reason(wanted_bytes):
+        if (staged_bytes := self._staged_bytes + batch.size_bytes) <= self._granted_bytes:
+            return
+        store, wanted_bytes = self._writes.store, self._writes.added_bytes + staged_bytes - reserve_bytes
+        if self._staged and not reserve_bytes and not store.no_space_reason(wanted_bytes + _SPARE_BYTES):
+            self._granted_bytes = staged_bytes + _SPARE_BYTES
+        elif cause := store.no_space_reason(wanted_bytes):
             self.flush()
             raise NoRoom(Code.DISK_FULL, cause + self._largest_topic())
 
     def publish(self, topic: Topic, batch: Batch) -> int:
-        """Publish messages that are checked and no duplicates, and return the offset of the first."""
-        if batch.options is not NO_OPTIONS or self._staged_bytes > _STAGED_BYTES:
-            self.flush()
+        """Publish messages that are checked and no duplicates, and return the offset of the first.
+
+        If the topic `is_behind` afterwards, its queues have yet to get them, and the publisher should wait.
+        """
+        has_options, count = batch.options is not NO_OPTIONS, len(batch.messages)
+        if has_options:
+            self.flush()  # Only batches without options are joined.
         staged = self._staged.get(topic)
         if staged is None:
             staged = self._staged[topic] = _Staged(topic.log.state.last_offset + 1)
         first = staged.next_offset
-        staged.next_offset += len(batch.messages)
+        staged.next_offset += count
         staged.batches.append(batch)
         self._staged_bytes += batch.size_bytes
+        self._staged_fan_out += count * len(topic.queues)
         if batch.fields & IDEMPOTENCY_KEY:
             self._idempotency.remember_keys(topic, batch, first)
-        if batch.options is not NO_OPTIONS:
+        is_large = self._staged_bytes > _STAGED_BYTES or self._staged_fan_out > _STAGED_FAN_OUT
+        if has_options or is_large or self._context.effort >= effort.TURN:
             self.flush()
         return first
 
     def flush(self) -> None:
         """Append what is staged to its topics."""
         if self._staged:
-            staged, self._staged, self._staged_bytes = self._staged, {}, 0
+            staged, self._staged = self._staged, {}
+            self._staged_bytes = self._staged_fan_out = self._granted_bytes = 0
             for topic, waiting in staged.items():
                 topic.append(join_batches(waiting.batches))
 

@@ -166,7 +166,7 @@ class Transactions:
             if transaction.applied_parts == len(order):
                 self._applying.popleft()
                 self._end(transaction)
-            elif count >= 4 * SLICE or size_bytes >= _SLICE_BYTES:
+            elif count >= 4 * SLICE or size_bytes >= _SLICE_BYTES or (count and self._context.is_spent()):
                 count = size_bytes = 0
                 yield
             else:
@@ -195,6 +195,7 @@ class Transactions:
             batch = split.fresh
         if batch.messages:
             self._publisher.publish(topic, batch)
+            self._publisher.flush()  # The room that the part had reserved is given up below.
         self._writes.delete(key)
         self._writes.freed_bytes += part.size_bytes
         self._reserve(transaction, part.topic, -part.count, -part.size_bytes)

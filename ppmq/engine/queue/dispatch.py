@@ -1,15 +1,17 @@
 """Turns a queue's ready messages into deliveries, for its consumers in turn."""
 
+from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from msgspec import json
 
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members, single
+from ppmq.engine.core import effort
+from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, members, single
 from ppmq.engine.core.context import SLICE
-from ppmq.engine.log.record import with_fields
+from ppmq.engine.log.record import Record, keys_in, with_fields
 from ppmq.engine.queue.in_flight import Consumer, InFlightBatch
 from ppmq.engine.queue.lane import Lane
-from ppmq.engine.queue.queue_store import EXPIRED
+from ppmq.engine.queue.queue_store import EXPIRED, Reference
 
 if TYPE_CHECKING:
     from ppmq.engine.queue.queue import Queue
@@ -48,8 +50,9 @@ class Delivery:
         self.skipped = 0  # This many messages were looked at and left out.
 
     def add(self, sent: InFlightBatch, items: bytes) -> None:
-        self.queue.store.lanes[sent.lane].reserve(sent.position >> PAGE_BITS, sent.mask)
+        self.queue.store.lanes[sent.lane].reserve(sent.page, sent.mask)
         self.queue.in_flight.add(sent)
+        self.queue.context.effort += effort.KEYED_MESSAGE * (1 + len(sent.references)) + len(sent.keys)
         self.batches.append(sent)
         self.items.append(items)
         self.room -= len(sent.keys)
@@ -59,27 +62,41 @@ class Delivery:
         """The time for an ack runs from this call, however long the commit took."""
         queue = self.queue
         self.consumer.client.sink.send(self.frame)
+        queue.context.effort += effort.DELIVERY + self.size_bytes // effort.BYTES_A_UNIT
         now_ns, retry_ns = queue.context.monotonic.now_ns(), queue.topic_settings.ack_retry_ns
         for sent in self.batches:
             sent.sent_ns = now_ns
             if retry_ns:
-                queue.set_deadline(sent, now_ns + retry_ns)
+                queue.retries.set_deadline(sent, now_ns + retry_ns)
 
 
 class QueueDispatcher:
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
-        self.consumers: dict[Consumer, None] = {}  # The one that was served longest ago comes first.
+        self.consumers: dict[Consumer, None] = {}
+        # These may have room, and the one that was served longest ago comes first. A consumer without room
+        # is left out until it settles something or its connection is woken, so that it costs nothing.
+        self._available: OrderedDict[Consumer, None] = OrderedDict()
         # By key, these newer versions wait until the older one is settled.
         self._held_back: dict[str, tuple[Lane, int]] = {}
 
     def add(self, consumer: Consumer) -> None:
         self.consumers[consumer] = None
         consumer.worker.consumers[self._queue] = consumer
+        self.offer(consumer)
+
+    def offer(self, consumer: Consumer) -> None:
+        """The consumer may have room again."""
+        if consumer in self.consumers:
+            self._available[consumer] = None
         self._queue.wake()
 
     def remove(self, consumer: Consumer) -> None:
         del self.consumers[consumer], consumer.worker.consumers[self._queue]
+        self._available.pop(consumer, None)
+        consumer.worker.blocked.pop(self._queue, None)
+        if consumer.timer:
+            consumer.timer.cancel()
         for lane in self._queue.store.lanes.values():
             lane.forget(consumer)
 
@@ -92,9 +109,11 @@ class QueueDispatcher:
         worker = consumer.worker
         if worker.solo_retry_queue and not worker.held:
             first, worker.solo_retry_queue = worker.solo_retry_queue, None
-            for queue in (first, *worker.consumers):
-                queue.wake()
-        self._queue.wake()
+            first.wake()
+            blocked, worker.blocked = worker.blocked, {}
+            for queue, waiting in blocked.items():
+                queue.dispatcher.offer(waiting)
+        self.offer(consumer)
 
     def dispatch(self) -> None:
         """Send deliveries. Every message in the queue must be durable."""
@@ -103,27 +122,28 @@ class QueueDispatcher:
         while progress and self._has_waiting():
             if queue.subscriber.socket:
                 queue.services.dial(queue.subscriber)
-            progress = False
-            for consumer in list(self.consumers):
+            progress = has_other_queues = False
+            for _ in range(len(self._available)):
+                consumer = next(iter(self._available))
                 if delivery := self._build(consumer):
                     delivery.send()
                     progress, count = True, count + 1
+                    has_other_queues |= len(consumer.worker.consumers) > 1
                     if not self._has_waiting():
                         return
+                if queue.context.is_spent():
+                    queue.wake()
+                    return
             # A worker with several queues gets one delivery from each in turn.
-            if progress and (
-                count >= _DELIVERIES_A_TURN or any(len(c.worker.consumers) > 1 for c in self.consumers)
-            ):
+            if progress and (count >= _DELIVERIES_A_TURN or has_other_queues):
                 queue.wake()
                 return
 
     def build_during_sync(self) -> Delivery | None:
         """Build the next delivery while a commit is under way. The caller sends it once that has ended."""
         queue, delivery = self._queue, None
-        if queue.may_deliver():
-            for consumer in self.consumers:
-                if delivery := self._build(consumer, during_sync=True):
-                    break
+        if self._available and queue.may_deliver() and self._has_waiting():
+            delivery = self._build(next(iter(self._available)), during_sync=True)
         if self._has_waiting():
             queue.wake()
         return delivery
@@ -144,12 +164,18 @@ class QueueDispatcher:
         return min(subscriber.batch_size, window - consumer.held)
 
     def _build(self, consumer: Consumer, during_sync: bool = False) -> Delivery | None:
-        """Put messages in flight. The caller sends them."""
+        """Put messages in flight, and send the consumer to the back of the line. The caller sends them."""
         queue, sink, room = self._queue, consumer.client.sink, self._room(consumer)
-        if room <= 0 or consumer.worker.solo_retry_queue:
+        if room <= 0:
+            del self._available[consumer]
             return None
-        if (small := not sink.has_room()) and not sink.is_clear():
+        if consumer.worker.solo_retry_queue or ((small := not sink.has_room()) and not sink.is_clear()):
+            del self._available[consumer]
+            consumer.worker.blocked[queue] = consumer
             return None
+        self._available.move_to_end(consumer)
+        if small:
+            consumer.worker.blocked[queue] = consumer
         delivery = Delivery(queue, consumer, room, small, during_sync)
         reader = consumer if consumer.restricted else None
         for number, lane in queue.store.ready_lanes:
@@ -157,7 +183,7 @@ class QueueDispatcher:
                 self._fill(delivery, number, lane, *found)
                 if delivery.size_bytes >= DELIVERY_BYTES:
                     delivery.room = 0
-                elif delivery.skipped >= SLICE:
+                elif delivery.skipped >= SLICE or (delivery.skipped and queue.context.is_spent()):
                     delivery.room = 0
                     queue.wake()
         if not delivery.items:
@@ -166,38 +192,79 @@ class QueueDispatcher:
         if consumer.options.epochs:
             head["epoch"] = queue.log.state.epoch
         consumer.worker.deliveries += 1
-        self.consumers[consumer] = self.consumers.pop(consumer)
         delivery.frame = b'%b,"messages":[%b]}\n' % (json.encode(head)[:-1], b",".join(delivery.items))
         return delivery
 
     def _fill(self, delivery: Delivery, number: int, lane: Lane, page: int, waiting: int) -> None:
-        """Add the lane's next messages: all that are plain and in one record, or else a single one."""
-        queue, consumer, first_bit = self._queue, delivery.consumer, waiting & -waiting
-        base = page << PAGE_BITS
-        if with_metadata := queue.store.with_metadata.page(page) & waiting:
-            waiting &= (with_metadata & -with_metadata) - 1
-        if not waiting or consumer.restricted or delivery.small:
-            self._fill_one(delivery, number, lane, base + lowest(first_bit))
+        """Add the lane's next messages, as far as the plain ones among them share a record."""
+        queue, consumer, base = self._queue, delivery.consumer, page << PAGE_BITS
+        if consumer.restricted or delivery.small:
+            self._fill_one(delivery, number, lane, base + lowest(waiting))
             return
-        record = queue.log.record(base + lowest(waiting))
-        waiting &= (1 << (record.first + record.count - base)) - 1
-        offsets = members(waiting, base)[: delivery.room]
-        keys = record.keys_of(offsets)
-        if queue.in_flight.has_key_conflict(keys, record.deduped):
-            while keys[-1] not in queue.in_flight.by_key:
-                keys.pop()
-            for offset in offsets[: len(keys)]:
-                self._fill_one(delivery, number, lane, offset)
+        stored, record = queue.store.with_metadata.page(page) & waiting, None
+        if plain := waiting ^ stored:
+            record = queue.log.record(base + lowest(plain))
+            waiting &= (1 << (record.first + record.count - base)) - 1
+        positions = members(waiting, base)[: delivery.room]
+        waiting &= (2 << positions[-1] % PAGE) - 1
+        if record and not waiting & stored:
+            keys, items = record.keys_of(positions), record.json_items(positions)
+            sent = InFlightBatch(consumer, number, page, waiting, positions, keys, record.deduped, {})
+        elif mixed := self._with_metadata(delivery, number, page, waiting, stored & waiting, record):
+            sent, items = mixed
+        else:
+            self._fill_one(delivery, number, lane, positions[0])
             return
-        waiting &= (2 << offsets[-1] % PAGE) - 1
-        sent = InFlightBatch(consumer, number, offsets[0], waiting, offsets, keys, record.deduped, False)
-        delivery.add(sent, record.json_items(offsets))
+        if not queue.in_flight.has_key_conflict(sent.keys, sent.deduped):
+            delivery.add(sent, items)
+            return
+        while sent.keys[-1] not in queue.in_flight.by_key:
+            sent.keys.pop()
+        for position in positions[: len(sent.keys)]:
+            self._fill_one(delivery, number, lane, position)
+
+    def _with_metadata(
+        self, delivery: Delivery, number: int, page: int, mask: int, stored: int, record: Record | None
+    ) -> tuple[InFlightBatch, bytes] | None:
+        """Gather the messages of the mask that precede the first one that needs a look of its own."""
+        store, base, size_bytes = self._queue.store, page << PAGE_BITS, delivery.size_bytes
+        deduped, now_ns = record and record.deduped, self._queue.context.wall.now_ns()
+        found: list[tuple[Reference, bytes]] = []
+        for reference in store.metadata_of(members(stored, base)):
+            line, is_deduped = self._line(reference)
+            may_expire = reference.expires_ns and (delivery.during_sync or reference.expires_ns <= now_ns)
+            is_alike = deduped is None or deduped == is_deduped
+            if reference.possible_poison or may_expire or not is_alike or size_bytes >= DELIVERY_BYTES:
+                mask &= BITS[reference.position - base] - 1
+                break
+            found.append((reference, line))
+            deduped, size_bytes = is_deduped, size_bytes + len(line)
+        if not mask:
+            return None
+        offsets = list(members(mask & ~stored, base))
+        lines = record.lines(offsets) if record else []
+        for reference, line in found:
+            index = (mask & BITS[reference.position - base] - 1).bit_count()
+            lines.insert(index, line)
+            offsets.insert(index, reference.offset)
+        items, references = b",".join(lines), {reference.offset: reference for reference, _ in found}
+        keys, consumer = keys_in(items), delivery.consumer
+        return InFlightBatch(consumer, number, page, mask, offsets, keys, bool(deduped), references), items
+
+    def _line(self, reference: Reference) -> tuple[bytes, bool]:
+        """Return the message as it is delivered, and whether its key is in the dedupe index."""
+        line, deduped = reference.line, True
+        if line is None:
+            record = self._queue.log.record(reference.offset)
+            line, deduped = record.line(reference.offset), record.deduped
+        return with_fields(line, Attempt=reference.attempts + 1) if reference.attempts else line, deduped
 
     def _fill_one(self, delivery: Delivery, number: int, lane: Lane, position: int) -> None:
         queue, consumer = self._queue, delivery.consumer
         worker, reference = consumer.worker, queue.store.reference(number, position)
         offset, record = reference.offset, queue.log.record(reference.offset)
-        key = record.key(offset)
+        key, (page, mask) = record.key(offset), single(position)
+        queue.context.effort += effort.KEYED_MESSAGE
         if reference.expires_ns and delivery.during_sync:  # It might expire before the commit ends.
             delivery.room = 0
         elif 0 < reference.expires_ns <= queue.context.wall.now_ns():
@@ -207,19 +274,16 @@ class QueueDispatcher:
         elif key in queue.in_flight.by_key:
             if earlier := self._held_back.get(key):
                 earlier[0].unreserve(*single(earlier[1]))
-            lane.reserve(*single(position))
+            lane.reserve(page, mask)
             self._held_back[key] = (lane, position)
         elif delivery.small and delivery.size_bytes + len(record.line(offset)) > _SMALL_DELIVERY_BYTES:
             delivery.room = 0
         elif reference.possible_poison and worker.held:
             worker.solo_retry_queue, delivery.room = queue, 0
         else:
-            line = record.line(offset)
-            if reference.attempts:
-                line = with_fields(line, Attempt=reference.attempts + 1)
-            mask, stored = single(position)[1], reference.has_metadata()
-            sent = InFlightBatch(consumer, number, position, mask, [offset], [key], record.deduped, stored)
-            delivery.add(sent, line)
+            references = {offset: reference} if reference.has_metadata() else {}
+            sent = InFlightBatch(consumer, number, page, mask, [offset], [key], record.deduped, references)
+            delivery.add(sent, self._line(reference)[0])
             if reference.possible_poison:
                 worker.solo_retry_queue, delivery.room = queue, 0
             return

@@ -1,10 +1,12 @@
 """The messages that were delivered and are not yet settled, and who holds them. All this is in memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ppmq.engine.core.client import Client, SubscribeOptions
+from ppmq.engine.core.scheduler import Timer
+from ppmq.engine.queue.queue_store import Reference
 from ppmq.protocol.frames import Ack
 
 _Queue = TypeVar("_Queue")
@@ -16,6 +18,7 @@ class Worker(Generic[_Queue]):
     def __init__(self, client: Client) -> None:
         self.client = client
         self.consumers: dict[_Queue, Consumer] = {}
+        self.blocked: dict[_Queue, Consumer] = {}  # These queues found it unable to take a delivery.
         self.deliveries = 0
         self.held = 0  # It has this many messages in flight.
         # This is set while the worker retries a possible poison message of that queue alone, or waits to.
@@ -31,31 +34,33 @@ class Consumer:
         self.options = options
         self.restricted = restricted  # It may not receive every address of the topic.
         self.in_flight: dict[InFlightBatch, None] = {}
+        self.timer: Timer | None = None  # This fires when the first of its batches is overdue.
         self.held = 0  # It has this many messages in flight.
 
 
 class InFlightBatch:
-    """Messages that were sent together: plain ones from one lane and record, or one with metadata."""
+    """Messages that were sent together, from one page of one lane."""
 
     def __init__(
         self,
         consumer: Consumer,
         lane: int,
-        position: int,
+        page: int,
         mask: int,
         offsets: Sequence[int],
         keys: list[str],
         deduped: bool,
-        has_metadata: bool,
+        references: dict[int, Reference],
     ) -> None:
         self.consumer = consumer
         self.delivery = consumer.worker.deliveries
         self.lane = lane
-        self.position = position  # This is the position of its first message.
+        self.page = page
         self.mask = mask  # This has its positions within their page, or is 0 once any is settled or replaced.
         self.offsets, self.keys = offsets, keys  # These stay as they were sent.
         self.deduped = deduped
-        self.has_metadata = has_metadata
+        self.references = references  # By offset, these are the messages that have metadata.
+        self.returning = False  # Its messages are being taken back, and only an ack still counts.
         # Both times are on the monotonic clock, and a deadline of 0 is never.
         self.sent_ns = 0
         self.deadline_ns = 0
@@ -65,8 +70,8 @@ class InFlightBatch:
         """This has, by offset, the keys of the messages that are not yet settled."""
         return dict(zip(self.offsets, self.keys, strict=True))
 
-    def position_of(self, offset: int) -> int:
-        return self.position if self.has_metadata else offset
+    def reference(self, offset: int) -> Reference:
+        return self.references.get(offset) or Reference(offset, offset, self.lane // 2, self.lane)
 
 
 class InFlightTable:
@@ -75,7 +80,8 @@ class InFlightTable:
     Most batches are acknowledged whole, so their messages are indexed only once somebody asks for one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_settled: Callable[[Consumer, list[str]], None]) -> None:
+        self._on_settled = on_settled  # It is told whose messages with which keys have left flight.
         self._by_offset: dict[int, InFlightBatch] = {}
         self._by_key: dict[Ack, int] = {}  # A key is in flight at most once.
         self._unindexed: dict[Ack, InFlightBatch] = {}  # Each is here under its first offset and first key.
@@ -105,7 +111,7 @@ class InFlightTable:
         consumer.in_flight[sent] = None
         consumer.held += count
         consumer.worker.held += count
-        if sent.has_metadata or not sent.mask:
+        if not sent.mask:
             self._index()
 
     def has_key_conflict(self, keys: list[str], deduped: bool) -> bool:
@@ -127,6 +133,8 @@ class InFlightTable:
             del self._unindexed[sent.offsets[0]], self._unindexed[sent.keys[0]], consumer.in_flight[sent]
             consumer.held -= count
             consumer.worker.held -= count
+            sent.unsettled = {}
+            self._on_settled(consumer, sent.keys)
             removed.append(sent)
             start += count
         return removed, acks[start:]
@@ -145,10 +153,27 @@ class InFlightTable:
                 offsets -= own
                 own.add(offset)
                 found[sent] = own
-        return dict(sorted(found.items(), key=lambda item: item[0].position)) if len(found) > 1 else found
+        return dict(sorted(found.items(), key=lambda item: item[0].offsets[0])) if len(found) > 1 else found
 
-    def remove(self, sent: InFlightBatch, offsets: Iterable[int]) -> list[str]:
-        """Remove these messages of a batch, and return their keys."""
+    def remove(self, sent: InFlightBatch, offsets: Collection[int]) -> None:
+        if offsets:
+            self.superseded.difference_update(offsets)
+            self._on_settled(sent.consumer, self._detach(sent, offsets))
+
+    def split(self, whole: InFlightBatch, offsets: Collection[int]) -> InFlightBatch:
+        """Return a batch that has just these messages of another. They stay in flight."""
+        if len(offsets) == len(whole.unsettled):
+            return whole
+        part = sorted(offsets)
+        references = {offset: whole.references[offset] for offset in part if offset in whole.references}
+        keys = self._detach(whole, part)
+        sent = InFlightBatch(whole.consumer, whole.lane, whole.page, 0, part, keys, whole.deduped, references)
+        sent.delivery, sent.sent_ns = whole.delivery, whole.sent_ns
+        self.add(sent)
+        return sent
+
+    def _detach(self, sent: InFlightBatch, offsets: Iterable[int]) -> list[str]:
+        """Take these messages out of their batch, and return their keys."""
         unsettled, by_key, by_offset, consumer = sent.unsettled, self.by_key, self.by_offset, sent.consumer
         keys = []
         for offset in offsets:

@@ -4,9 +4,8 @@ from collections.abc import Hashable
 
 from ppmq.engine.core import keys
 from ppmq.engine.core.bitmaps import PAGE_BITS, lowest, to_bytes
-from ppmq.engine.core.write_batch import WriteBatch
+from ppmq.engine.core.context import Context
 
-_CACHED_PAGES = 8
 _NOWHERE = 1 << 62
 
 
@@ -16,8 +15,8 @@ class Lane:
     So delivering writes nothing, and a restart resends.
     """
 
-    def __init__(self, writes: WriteBatch, prefix: bytes, count: int = 0, head: int = _NOWHERE) -> None:
-        self._writes = writes
+    def __init__(self, context: Context, prefix: bytes, count: int = 0, head: int = _NOWHERE) -> None:
+        self._writes, self._caches = context.writes, context.page_caches
         self._prefix = prefix
         self.count = count
         self.head = head  # No position lies before this page, so a scan from here meets few tombstones.
@@ -33,28 +32,32 @@ class Lane:
         if mask is None:
             if not self.count or number > self._tail:
                 return 0
-            if len(self._pages) > _CACHED_PAGES and not self._changed:
-                self._pages.clear()
             stored = self._writes.get(self._prefix + keys.u64(number))
             mask = self._pages[number] = int.from_bytes(stored or b"")
+            self._caches.grew(self._pages)
         return mask
 
     def add(self, page: int, mask: int) -> None:
-        self._pages[page] = self.page(page) | mask
+        if (old := self._pages.get(page)) is None:
+            old = self.page(page)
+            self._caches.grew(self._pages)
+        self._pages[page] = old | mask
         self._changed.add(page)
         if page < self.head or not self.count:
             self.head = page
         if page > self._tail or not self.count:
             self._tail = page
         self.count += mask.bit_count()
-        self._rewind(page, mask)
+        if self._read_from:
+            self._rewind(page, mask)
 
     def remove(self, page: int, mask: int) -> None:
         left = self._pages[page] = self.page(page) ^ mask
         assert not left & mask, "a position left a lane that it was not in"
         self._changed.add(page)
         self.count -= mask.bit_count()
-        self._clear_reserved(page, mask)
+        if page in self._reserved:
+            self._clear_reserved(page, mask)
         if not left and page == self.head:
             self.head += 1
 
@@ -68,7 +71,7 @@ class Lane:
 
     def waiting(self, page: int) -> int:
         """Return the positions of this page that are not reserved."""
-        return self.page(page) & ~self._reserved.get(page, 0)
+        return self.page(page) & ~self._reserved[page] if page in self._reserved else self.page(page)
 
     def next_waiting(self, reader: Hashable = None) -> tuple[int, int] | None:
         """Return the first page with positions that are neither reserved nor skipped for this reader."""
@@ -113,10 +116,11 @@ class Lane:
 
     def save(self) -> None:
         for page in self._changed:
-            self._writes.put(self._prefix + keys.u64(page), to_bytes(self._pages[page]) or None)
+            mask = self._pages[page]
+            self._writes.put(self._prefix + keys.u64(page), to_bytes(mask) if mask else None)
+            if not mask:
+                del self._pages[page]
         self._changed.clear()
-        if len(self._pages) > _CACHED_PAGES:
-            self._pages.clear()
 
     def _clear_reserved(self, page: int, mask: int) -> None:
         if mask := mask & self._reserved.get(page, 0):

@@ -3,18 +3,20 @@
 A subscriber's queue and an MQTT session's each have a QueueStore, and nothing else writes those keys.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
 
 from msgspec import Struct, msgpack, structs
 
-from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE_BITS, lowest, members, single
+from ppmq.engine.core import effort, keys
+from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, mask_of, members, single
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.durable_timers import DurableTimers, TimerState
 from ppmq.engine.log.log import Log
-from ppmq.engine.queue.dedupe import DedupeIndex
+from ppmq.engine.log.record import Record
+from ppmq.engine.queue.dedupe_index import DedupeIndex
 from ppmq.engine.queue.lane import Lane
 
 # Priority p has two lanes: 2p for redeliveries, and 2p + 1 for fresh messages. These three follow them.
@@ -47,6 +49,7 @@ class Reference(Struct, array_like=True, gc=False):
     attempts: int = 0  # This many attempts have ended.
     possible_poison: bool = False  # A worker was lost while it held this message, so it is retried alone.
     reason: str | None = None
+    line: bytes | None = None  # This is a copy of a small message that has replaced an older version.
 
     def has_metadata(self) -> bool:
         return bool(self.position != self.offset or self.lane >= DELAYED or self.expires_ns or self.attempts)
@@ -92,6 +95,7 @@ class QueueOwner(Protocol):
 
 
 _decode_state = msgpack.Decoder(QueueState).decode
+_encode = msgpack.Encoder().encode
 _decode_reference = msgpack.Decoder(Reference).decode
 
 
@@ -112,7 +116,7 @@ class QueueStore:
         self._timer_state = self.state.timers = self.state.timers or TimerState()
         self.lanes: dict[int, Lane] = {}  # They are kept in order of their numbers.
         for number, count, head in self.state.lanes:
-            self.lanes[number] = Lane(self._writes, prefix + keys.LANES + keys.u16(number), count, head)
+            self.lanes[number] = Lane(context, prefix + keys.LANES + keys.u16(number), count, head)
         self.ready_lanes = [(number, lane) for number, lane in self.lanes.items() if number < DELAYED]
         self._read_ahead = -1
         if self._timer_state.count:
@@ -144,7 +148,7 @@ class QueueStore:
     def lane(self, number: int) -> Lane:
         lane = self.lanes.get(number)
         if lane is None:
-            lane = Lane(self._writes, self._prefix + keys.LANES + keys.u16(number))
+            lane = Lane(self._context, self._prefix + keys.LANES + keys.u16(number))
             self.lanes = dict(sorted({**self.lanes, number: lane}.items()))
             self.ready_lanes = [(number, lane) for number, lane in self.lanes.items() if number < DELAYED]
         return lane
@@ -169,6 +173,11 @@ class QueueStore:
 
     def metadata(self, position: int) -> Reference:
         return _decode_reference(self._writes.get(self._metadata_key + keys.u64(position)) or b"")
+
+    def metadata_of(self, positions: Sequence[int]) -> Iterator[Reference]:
+        stored_keys = [self._metadata_key + keys.u64(position) for position in positions]
+        self._writes.prefetch(stored_keys)
+        return map(_decode_reference, map(self._writes.get, stored_keys))  # type: ignore[arg-type]
 
     def reference(self, lane: int, position: int) -> Reference:
         """Return the reference at a position of a lane, and prefetch those that a walk will need next."""
@@ -223,21 +232,72 @@ class QueueStore:
         self.lane(to_lane).add(page, mask)
         self._writes.mark_dirty(self)
 
-    def ack_plain(self, lane: int, page: int, mask: int) -> None:
-        """The caller removes the keys of deduped messages from the index."""
+    def replace_plain(self, lane: int, page: int, mask: int) -> None:
+        """End messages whose newer versions go elsewhere. The caller updates their keys in the index."""
         self._remove_plain(lane, page, mask)
+        self.state.replaced += mask.bit_count()
+
+    def replace_in_place(self, references: list[Reference]) -> None:
+        """Let newer versions, all of one page, take the positions of plain messages."""
+        if not references:
+            return
+        add, prefix, count = self.with_metadata.add, self._metadata_key, len(references)
+        positions = [reference.position for reference in references]
+        for position in positions:
+            add(position >> PAGE_BITS, BITS[position % PAGE])
+        self._writes.update({prefix + keys.u64(each.position): _encode(each) for each in references})
+        self.log.hold(references[0].offset >> PAGE_BITS, mask_of([each.offset for each in references]))
+        self.log.release_all(positions)
+        self.state.enqueued += count
+        self.state.replaced += count
+        self._writes.mark_dirty(self)
+
+    def ack(self, lane: int, page: int, mask: int, references: Collection[Reference] = ()) -> None:
+        """End the messages at these positions, of which `references` are those that have metadata.
+
+        The caller removes the keys of deduped messages from the index.
+        """
+        self.lanes[lane].remove(page, mask)
         self.state.acked += mask.bit_count()
+        if references:
+            stored = mask_of([reference.position for reference in references])
+            self.with_metadata.remove(page, stored)
+            self._writes.update({self._metadata_key + keys.u64(each.position): None for each in references})
+            self.log.release_all([reference.offset for reference in references])
+            for reference in references:
+                if reference.expires_ns:
+                    self.timers.remove(reference.timer_ns(), keys.u64(reference.position))
+            mask ^= stored
+        self.log.release(page, mask)
+        self._writes.mark_dirty(self)
 
     def drop_plain(self, lane: int, page: int, mask: int, reason: str) -> None:
         offsets = rest = members(mask, page << PAGE_BITS)
         while rest:
             record = self.log.record(rest[0])
-            inside = [offset for offset in rest if offset < record.first + record.count]
+            inside = bisect_left(rest, record.first + record.count)
             if record.deduped:
-                self.index.remove(record.keys_of(inside))
-            rest = rest[len(inside) :]
+                self.index.remove(record.keys_of(rest[:inside]))
+                self._context.effort += effort.ORDERED_MESSAGE * 2 * inside
+            rest = rest[inside:]
         self._remove_plain(lane, page, mask)
         self.count_drops(offsets, reason)
+
+    def drop_record(self, record: Record, reason: str) -> None:
+        """Give up every message of a record, in whatever state it is."""
+        page, bit = divmod(record.first, PAGE)
+        mask = (1 << record.count) - 1 << bit
+        stored = self.with_metadata.page(page) & mask
+        for number, lane in self.ready_lanes:
+            if plain := lane.page(page) & mask & ~stored:
+                self.drop_plain(number, page, plain, reason)
+        # Under dedupe a message of the record may have the position of an older one, anywhere in the log.
+        others = (
+            record.offsets if record.deduped and self.with_metadata.count else members(stored, page * PAGE)
+        )
+        self._context.effort += effort.KEYED_MESSAGE * len(others)
+        for reference in filter(None, map(self.by_offset, others)):
+            self.drop(reference, reason)
 
     # These methods change one message, whether it is plain or not.
 
@@ -279,7 +339,7 @@ class QueueStore:
             lane.save()
             if lane.count:
                 self.state.lanes.append((number, lane.count, lane.head))
-        self._writes.put(self._prefix + keys.STATE, msgpack.encode(self.state))
+        self._writes.put(self._prefix + keys.STATE, _encode(self.state))
 
     def close(self) -> None:
         """Write nothing more, because the queue is deleted or unloaded."""
@@ -299,7 +359,7 @@ class QueueStore:
         if reference.has_metadata():
             position = keys.u64(reference.position)
             self.with_metadata.add(page, mask)
-            self._writes.put(self._metadata_key + position, msgpack.encode(reference))
+            self._writes.put(self._metadata_key + position, _encode(reference))
             if at_ns := reference.timer_ns():
                 self.timers.add(at_ns, position)
         self._writes.mark_dirty(self)

@@ -103,6 +103,8 @@ def empty(store: QueueStore) -> SlicedWork:
     """Drop everything. A timer may move a message behind the walk, so it walks until none is left."""
     while not (store.closed or store.is_empty()):
         yield from purge(store, EVERY_STATE)
+        if not store.is_empty():
+            yield  # What is left may still be on its way back from flight.
 
 
 def _purge_plain(store: QueueStore, last: int) -> Generator[None, None, int]:

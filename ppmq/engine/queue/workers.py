@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from ppmq.engine.core.client import Client
 from ppmq.engine.queue.in_flight import Consumer, Worker
 from ppmq.engine.queue.queue import Queue
+from ppmq.engine.queue.retries import Failure
 
 
 class Workers:
     def __init__(self) -> None:
         self._by_client: dict[Client, Worker[Queue]] = {}
+        self._by_subscriber: dict[str, dict[Client, None]] = {}  # These have subscribed under each name.
+        self._subscribers: dict[Client, set[str]] = {}
 
     def consumer(self, client: Client, queue: Queue) -> Consumer | None:
         worker = self._by_client.get(client)
@@ -22,12 +25,19 @@ class Workers:
 
     def wake(self, client: Client) -> None:
         if worker := self._by_client.get(client):
-            for queue in worker.consumers:
-                queue.wake()
+            blocked, worker.blocked = worker.blocked, {}
+            for queue, consumer in blocked.items():
+                queue.dispatcher.offer(consumer)
+
+    def subscribed(self, client: Client, subscriber: str, queues: Iterable[Queue]) -> None:
+        """The client has a subscription under this name, which may reach these queues."""
+        self._by_subscriber.setdefault(subscriber, {})[client] = None
+        self._subscribers.setdefault(client, set()).add(subscriber)
+        self.match_client(client, queues)
 
     def match_queue(self, queue: Queue) -> None:
         """Find the consumers of a queue that is new, has other settings, or is being deleted."""
-        for client in self._by_client:
+        for client in self._by_subscriber.get(queue.subscriber.name, ()):
             self.match_client(client, (queue,))
         queue.wake()
 
@@ -42,7 +52,7 @@ class Workers:
                     queue.detach(consumer)
             elif consumer:
                 consumer.options = options
-                queue.wake()
+                queue.dispatcher.offer(consumer)
             else:
                 queue.dispatcher.add(Consumer(worker, options, not client.access.receives_all(topic)))
 
@@ -60,10 +70,14 @@ class Workers:
 
     def remove(self, client: Client, reason: str | None, deliveries_sent: int | None) -> None:
         """Take back what the client holds, as `Engine.disconnect` describes."""
+        for subscriber in self._subscribers.pop(client, ()):
+            del self._by_subscriber[subscriber][client]
+            if not self._by_subscriber[subscriber]:
+                del self._by_subscriber[subscriber]
         if worker := self._by_client.pop(client, None):
-            alone = worker.held == 1
+            failure = Failure(reason or "", worker_lost=True, alone=worker.held == 1)
             for queue, consumer in list(worker.consumers.items()):
                 for sent in list(consumer.in_flight):
                     if reason and (deliveries_sent is None or sent.delivery < deliveries_sent):
-                        queue.fail_lost(sent, reason, alone)
+                        queue.retries.take_back(sent, failure)
                 queue.detach(consumer)

@@ -15,7 +15,7 @@ from ppmq.engine.core.trash import Trash
 from ppmq.engine.queue import scans
 from ppmq.engine.queue.queue import Queue
 from ppmq.engine.queue.workers import Workers
-from ppmq.engine.topics.holding import BacklogTransfers
+from ppmq.engine.topics.backlog_transfer import BacklogTransfers
 from ppmq.engine.topics.registry import Options, TopicRegistry
 from ppmq.engine.topics.topic import HOLDING, Topic, TopicServices
 
@@ -54,7 +54,6 @@ class Catalog:
                 self._start_deleting(queue)
             else:
                 self._list(queue)
-                self._transfers.resume(self.topics[entry.topic], queue)
         self._follow_file(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -102,7 +101,7 @@ class Catalog:
 
     def bind(self, topic: Topic, subscriber: str, route: str) -> None:
         self.declare_subscriber(subscriber, None)
-        queue = self._queue(topic, subscriber, [route])
+        queue = self._queue(topic, subscriber, takes_all=route == "#")
         entry, is_new_route = self.entries[queue], route not in queue.routes
         entry.routes = list(dict.fromkeys([*(entry.routes or ()), route]))
         self._store(queue)
@@ -151,7 +150,8 @@ class Catalog:
         for name in self.subscribers | subscribers:
             self._set_subscriber(name, subscribers.get(name))
         for (topic_name, subscriber), routes in self._file_routes.items():
-            self._queue(self.topics[topic_name], subscriber, routes)
+            is_alone = len(self.topics.in_file[topic_name].subscribers) == len(routes)
+            self._queue(self.topics[topic_name], subscriber, takes_all=is_alone and "#" in routes)
         for loaded in self.topics.loaded.values():
             loaded.cursors.configured.clear()
         for pipeline in settings.pipelines:
@@ -170,18 +170,18 @@ class Catalog:
         if old and old.socket and old.socket != (settings.socket if settings else None):
             self._hang_up(name)
 
-    def _queue(self, topic: Topic, subscriber: str, routes: list[str]) -> Queue:
-        """Find or make a subscriber's queue. A new one that wants everything takes the holding queue over."""
+    def _queue(self, topic: Topic, subscriber: str, takes_all: bool) -> Queue:
+        """Find or make a subscriber's queue. A new one that takes all the backlog is the holding queue."""
         queue = topic.queues.get(subscriber)
         if queue is None:
             holding, entry = topic.queues.get(HOLDING), QueueEntry(topic.name, subscriber)
-            if holding and "#" in routes and not self._transfers.is_running(topic):
+            is_paused = bool(holding and holding.paused and not topic.has_subscribers())
+            if holding and takes_all and not self._transfers.is_running(topic):
                 self.topics.set_holding_queue(topic, 0)
-                queue, self.entries[holding] = holding, entry
+                queue, self.entries[holding], holding.on_drop = holding, entry, None
             else:
                 queue = self._open(self._context.new_id(), entry)
-                if holding and holding.paused and not topic.has_subscribers():
-                    queue.pause(True)
+            queue.pause(is_paused)  # Only a topic's first subscriber inherits its pause.
             self._list(queue)
             self._store(queue)
         return queue
@@ -194,6 +194,7 @@ class Catalog:
     def _list(self, queue: Queue) -> None:
         entry = self.entries[queue]
         self.topics[entry.topic].set_queue(entry.subscriber, queue)
+        self._transfers.attach(self.topics[entry.topic], queue)
         self._queues.setdefault(entry.subscriber, {})[entry.topic] = queue
 
     def _unlist(self, queue: Queue) -> None:
@@ -216,7 +217,7 @@ class Catalog:
     def _refresh(self, queue: Queue) -> None:
         entry = self.entries[queue]
         topic, subscriber = self.topics[entry.topic], self.subscribers.get(entry.subscriber)
-        routes = entry.file_routes
+        routes, before = entry.file_routes, (queue.orphaned, queue.subscriber)
         if entry.topic in self.topics.in_file:
             routes = self.file_routes(entry.topic, entry.subscriber)
         if routes != entry.file_routes:
@@ -233,7 +234,8 @@ class Catalog:
         else:
             queue.routes = tuple(dict.fromkeys([*routes, *(entry.routes or ())]))
         queue.subscriber = subscriber or SubscriberSettings(entry.subscriber)
-        self._workers.match_queue(queue)
+        if (queue.orphaned, queue.subscriber) != before or not queue.dispatcher.consumers:
+            self._workers.match_queue(queue)
 
     def _delete_holding_queue(self, topic: Topic) -> None:
         if topic.has_subscribers():

@@ -113,6 +113,8 @@ def _hindrances(queue: Queue, dial_errors: Mapping[str, str]) -> Iterator[tuple[
         yield "orphaned", _ORPHANED
     elif not queue.store.ready_count():
         return
+    elif queue.receiving_backlog:
+        yield "receiving_backlog", "it is being given what the topic has held for it"
     elif name == HOLDING:
         yield (
             "no_worker",

@@ -19,8 +19,7 @@ RESTORING = b"!restoring"  # The store has this key from a restore's first write
 
 def renew_epochs_if_needed(store: Store) -> None:
     """This runs before an engine is loaded. If it is cut short, the next call starts over."""
-    refuse_half_restored(store)
-    if store.get(LOST_WRITES) is not None and store.get(keys.FORMAT) == msgpack.encode(keys.FORMAT_VERSION):
+    if store.get(LOST_WRITES) is not None:
         renew_epochs(store)
         store.write({LOST_WRITES: None})
 

@@ -157,6 +157,9 @@ class TopicRegistry:
         """Unload the topics that were used longest ago. Call this only right after a commit."""
         while len(self._recent) > _CACHED_TOPICS:
             topic = self.loaded[self._recent.popitem(last=False)[0]]
+            if topic.is_behind():
+                self._recent[topic.name] = None
+                break
             if not self.is_resident(topic) and not topic.reserved:
                 self._unload(topic)
         if self._unloads >= _UNLOADS_A_COLLECTION:

@@ -3,22 +3,25 @@
 from msgspec import Struct
 
 from ppmq.config.settings import SubscriberSettings, TopicSettings
-from ppmq.engine.core.bitmaps import single
+from ppmq.engine.core import effort
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.scheduler import Timer
-from ppmq.engine.log.batch import RETAIN, Batch, HistoryRetention
+from ppmq.engine.log.batch import RETAIN, Appended, Batch, HistoryRetention
 from ppmq.engine.log.cursors import Cursors
 from ppmq.engine.log.history import History
 from ppmq.engine.log.log import Log
 from ppmq.engine.log.record import RecordCache
 from ppmq.engine.queue.queue import Queue, QueueServices
 from ppmq.engine.queue.queue_store import DEAD
+from ppmq.engine.topics.fan_out import SlicedFanOut
 from ppmq.engine.topics.observer import TopicObserver
 from ppmq.engine.topics.retained import Retained
+from ppmq.engine.topics.trimming import Trimmer
 from ppmq.protocol.errors import quoted
 
 # The holding queue keeps an auto-created topic's messages until a subscriber is bound for them.
 HOLDING = ""
+_FEW_QUEUES = 4
 
 
 class TopicServices(Struct, frozen=True):
@@ -45,6 +48,8 @@ class Topic:
         # Prepared publishes hold room for this many messages and bytes.
         self.reserved = 0
         self.reserved_bytes = 0
+        self._sliced_fan_out = SlicedFanOut(context, self.log, self.queues.values(), self._trim)
+        self._trimmer: Trimmer | None = None
         self.configure(None)
 
     def configure(self, settings: TopicSettings | None) -> None:
@@ -79,20 +84,27 @@ class Topic:
         lines = self.log.append(batch, settings.dedupe, full_form)
         if self._retention or (state.history_from and not self.orphaned):
             self.history.extend(first, batch.options.retention or self._retention)
-        for queue in self.queues.values():
-            if queue.routes:
-                queue.enqueue(batch, first)
+        self._fan_out(batch, first)
         for observer in observers:
             observer.published(settings, state.epoch, first, batch, lines)
         if batch.fields & RETAIN:
             self.retained.update(batch, lines, settings.expire)
-        if settings.max_bytes and settings.when_full == "drop":
-            self._trim(settings.max_bytes, batch.size_bytes)
+        if settings.max_bytes:
+            self._trim(batch.size_bytes)
+
+    def is_behind(self) -> bool:
+        """Say whether earlier publishes have left work to later turns. More of them should wait."""
+        return self.log.state.fan_out is not None or (self._trimmer is not None and self._trimmer.is_running)
+
+    def unqueued_count(self) -> int:
+        """Count the messages that are in the log, and not yet in every queue."""
+        state = self.log.state
+        return state.last_offset + 1 - state.fan_out[0] if state.fan_out else 0
 
     def next_deadline_ns(self) -> int:
         """Return when the topic must be in memory again, on the wall clock, or 0 for never."""
         deadlines = [timer.due_ns for timer in self._timers()]
-        if self.log.state.gc_pages:
+        if self.log.state.gc_pages or self.log.state.fan_out:
             deadlines.append(self._now_ns())
         return min(filter(None, (*deadlines, self.idle_expiry_ns())), default=0)
 
@@ -115,7 +127,7 @@ class Topic:
         holders = [(self.reserved, "prepared publishes"), (last + 1 - self.history.first(), "its history")]
         holders += [(last - c.offset, f"cursor {quoted(name)}") for name, c in self.cursors.by_name.items()]
         for name, queue in self.queues.items():
-            holder = f"subscriber {quoted(name)}" if name != HOLDING else "the queue for its first subscriber"
+            holder = f"subscriber {quoted(name)}" if name != HOLDING else "its holding queue"
             holders.append((queue.store.size() + queue.store.count(DEAD), holder))
         count, holder = max(holders)
         return f"{holder} ({count} messages)" if count else "nobody"
@@ -134,18 +146,29 @@ class Topic:
             timers.append(holding.store.timers.timer)
         return timers
 
-    def _trim(self, limit_bytes: int, incoming_bytes: int) -> None:
-        """Drop the oldest records. A publish frees about its own size, so a lowered limit acts gradually."""
-        log = self.log
-        if log.state.size_bytes > limit_bytes:
-            log.reclaim()
-        limit_bytes = max(limit_bytes, log.state.size_bytes - 2 * incoming_bytes)
-        while log.state.size_bytes > limit_bytes and (record := log.oldest_record()):
-            offsets = record.offsets
-            for queue in (*self.queues.values(), *self.deleting_queues):
-                for reference in filter(None, map(queue.store.by_offset, offsets)):
-                    queue.store.drop(reference, "max_bytes")
-            self.cursors.overtake(offsets[-1])
-            self.history.drop_to(offsets[-1])
-            log.free_if_unheld(*single(record.first))
-            log.reclaim()
+    def _fan_out(self, batch: Batch, first: int) -> None:
+        """Hand the batch to the queues now, if this turn can afford that, or else over the next ones."""
+        context, count, deduped = self._services.context, len(batch.messages), self.settings.dedupe
+        queues, spent = [queue for queue in self.queues.values() if queue.routes], context.effort
+        for queue in queues:
+            spent += queue.enqueue_effort(count, batch.fields, deduped)
+        if self.log.state.fan_out or (queues and spent > context.effort_limit + effort.TURN):
+            self._sliced_fan_out.start(first)
+            return
+        context.effort = spent
+        new = Appended(
+            first, batch.messages, batch.fields, deduped, self._now_ns(), len(queues) <= _FEW_QUEUES
+        )
+        for queue in queues:
+            queue.enqueue(new)
+
+    def _trim(self, incoming_bytes: int) -> None:
+        if self.settings.max_bytes and self.settings.when_full == "drop":
+            self._trimmer = self._trimmer or Trimmer(
+                self._services.context,
+                self.log,
+                self.cursors,
+                self.history,
+                lambda: [*self.queues.values(), *self.deleting_queues],
+            )
+            self._trimmer.trim(self.settings.max_bytes, incoming_bytes)

@@ -16,7 +16,7 @@ from ppmq.storage.leveldb import journal
 from ppmq.storage.leveldb.file_check import Damage, Leftovers, file_numbers, inspect, log_name, sync
 
 # Raise this with the engine's format, so that an older program refuses the store unopened.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _POSITION = Struct(">QQ")  # A position is a log's number and its length.
 
@@ -30,6 +30,7 @@ class Folder:
         self.path = data_path / "ppmq-store"
         self.leveldb = self.path / "leveldb"
         self.log_bytes = 0
+        self._version = FORMAT_VERSION
         self._log_number = 0
         self._log_path = ""
         self._position_fd: int | None = None
@@ -79,6 +80,14 @@ class Folder:
             sync(manifest)
         for path in leftovers.unused:  # LevelDB would delete these only after it has found room to open.
             path.unlink()
+
+    def mark_format(self) -> None:
+        """Raise the version in the file `format`. It is written in place, which a full disk allows."""
+        if self._version < FORMAT_VERSION:
+            with open(self.path / "format", "r+b", buffering=0) as file:
+                file.write(b"%d\n" % FORMAT_VERSION)
+                os.fsync(file.fileno())
+            self._version = FORMAT_VERSION
 
     def note_opened(self) -> None:
         (self.leveldb / "LOG.old").unlink(missing_ok=True)
@@ -142,7 +151,7 @@ class Folder:
 
     def _check_format(self) -> None:
         try:
-            version = int((self.path / "format").read_bytes())
+            self._version = version = int((self.path / "format").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise Damage("its file `format` is missing") from None
         except ValueError:

@@ -1,12 +1,13 @@
-"""Keeps small commits in a file of fixed size, which is cheaper to sync than a file that grows.
+"""Keeps commits in a file of fixed size, which is cheaper to sync than a file that grows.
 
-When the file is full, writing wraps around to its start. An entry is a checksum, a generation's tag, a length
-and a batch.
+The file has two halves. One takes new entries while those of the other are written to LevelDB. An entry is a
+checksum, a generation's tag, a length and a batch.
 """
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from hashlib import blake2b
 from pathlib import Path
 from struct import Struct
 from zlib import crc32
@@ -17,10 +18,12 @@ from ppmq.storage.interface import DuringSync
 from ppmq.storage.leveldb.file_check import Damage, sync
 
 NAME = "journal"
-SIZE_BYTES = 256 << 10
+HALF_BYTES = 1 << 20
+SIZE_BYTES = 2 * HALF_BYTES
+_FORMAT_1_BYTES = 256 << 10  # A journal of format 1 is the start of the first half, until `reset` grows it.
 
-# This file says where the confirmed entries of the last generation start and end. If it is out of date, the
-# next check is only less strict.
+# For each half, this file says where the confirmed entries of its last generation start and end. If it is
+# out of date, the next check is only less strict.
 _END_NAME = "journal-end"
 _END = Struct(">II")
 _CHECKSUM = Struct(">I")
@@ -34,83 +37,105 @@ class Generation(msgspec.Struct, array_like=True, frozen=True):
     tag: bytes
     start: int
 
+    @property
+    def half(self) -> int:
+        return int(self.start >= HALF_BYTES)
+
+    def successor(self, end: int) -> "Generation":
+        """Return the generation that follows in the other half. Its tag proves where this one ended."""
+        tag = blake2b(self.tag + end.to_bytes(4), digest_size=8).digest()
+        return Generation(tag, (1 - self.half) * HALF_BYTES)
+
 
 def check(folder: Path) -> None:
     """Raise Damage if a confirmed entry cannot be read. One that a power cut tore was never confirmed."""
     try:
-        noted = (folder / _END_NAME).read_bytes() or bytes(_END.size)
+        noted = (folder / _END_NAME).read_bytes()
     except FileNotFoundError:
         return
-    if len(noted) != _END.size:
+    if len(noted) not in (0, _END.size, 2 * _END.size):
         raise Damage(f"{_END_NAME} is corrupt")
     try:
         data = (folder / NAME).read_bytes()
     except FileNotFoundError:
         raise Damage(f"its file `{NAME}` is missing") from None
-    if len(data) != SIZE_BYTES:
-        raise Damage(f"{NAME} has {len(data)} bytes instead of {SIZE_BYTES}")
-    start, end = _END.unpack(noted)
-    whole_to = start + sum(_BEFORE_BATCH + len(batch) for _, batch in _entries(data, start))
-    if whole_to < end:
-        raise Damage(f"{NAME} is corrupt from byte {whole_to}")
+    if len(data) < (least_bytes := (0, _FORMAT_1_BYTES, SIZE_BYTES)[len(noted) // _END.size]):
+        raise Damage(f"{NAME} has {len(data)} bytes instead of {least_bytes}")
+    for start, end in _END.iter_unpack(noted):
+        whole_to = start + sum(_BEFORE_BATCH + len(batch) for _, batch in _entries(data, start))
+        if whole_to < end:
+            raise Damage(f"{NAME} is corrupt from byte {whole_to}")
+
+
+def batches(data: bytes, generation: Generation) -> Iterator[bytes]:
+    """Yield the batches of a generation in a journal's bytes, and those of its successor."""
+    for _ in range(2):
+        end = generation.start
+        for tag, batch in _entries(data, end):
+            if tag != generation.tag:
+                break
+            yield batch
+            end += _BEFORE_BATCH + len(batch)
+        generation = generation.successor(end)
 
 
 class Journal:
-    """Appends to the journal's file, and raises OSError on failure. It counts as full until `wrap_around`."""
+    """Appends to the journal's file, and raises OSError on failure. It takes no entry until `reset`."""
 
     def __init__(self, folder: Path) -> None:
-        self.position = SIZE_BYTES
+        self._folder = folder
+        self.generation: Generation | None = None
+        self.position = 0
         with ExitStack() as opened:
             self._fd = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o600)
             opened.callback(os.close, self._fd)
-            if (size_bytes := os.fstat(self._fd).st_size) < SIZE_BYTES:
-                # The zeros are really written, since filling blocks that were only allocated would change the
-                # file's metadata.
-                _write(self._fd, bytes(SIZE_BYTES - size_bytes), size_bytes)
-                os.fsync(self._fd)
-                sync(folder)
+            sync(folder)  # The journal's name must last before the file that vouches for it does.
             self._end_fd = os.open(folder / _END_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
             opened.callback(os.close, self._end_fd)
             self.close = opened.pop_all().close
 
-    def batches(self, generation: Generation) -> Iterator[bytes]:
-        for tag, batch in _entries(os.pread(self._fd, SIZE_BYTES, 0), generation.start):
-            if tag != generation.tag:
-                return
-            yield batch
+    def read(self) -> bytes:
+        return os.pread(self._fd, SIZE_BYTES, 0)
 
-    def has_room(self, batch: bytes) -> bool:
-        return self.position + _BEFORE_BATCH + len(batch) <= SIZE_BYTES
+    def has_room(self, size_bytes: int) -> bool:
+        """Say whether the current half has room for a batch. It never fills to its very last byte."""
+        return self.position % HALF_BYTES + _BEFORE_BATCH + size_bytes < HALF_BYTES
 
-    def mark_full(self) -> None:
-        self.position = SIZE_BYTES
+    def begin(self, generation: Generation) -> None:
+        self.generation, self.position = generation, generation.start
 
-    def wrap_around(self) -> None:
-        """Start again at the beginning, once no entry is needed any more.
-
-        If this raises, the journal counts as full.
-        """
-        self.mark_full()
-        _write(self._end_fd, _END.pack(0, 0), 0)
+    def reset(self, generation: Generation) -> None:
+        """Give the file its size, and begin a generation in it. None of its entries may be needed."""
+        if (size_bytes := os.fstat(self._fd).st_size) < SIZE_BYTES:
+            # The zeros are really written, since filling blocks that were only allocated would change the
+            # file's metadata.
+            _write(self._fd, bytes(SIZE_BYTES - size_bytes), size_bytes)
+            os.fsync(self._fd)
+        _write(self._end_fd, bytes(2 * _END.size), 0)
         os.fdatasync(self._end_fd)
-        self.position = 0
+        self.begin(generation)
 
-    def append(self, generation: Generation, batch: bytes, during_sync: DuringSync | None) -> None:
-        """Add an entry, which is safe from a power cut on return.
+    def free_half(self, half: int) -> None:
+        """Let the other half be overwritten, once LevelDB has its entries. Any thread may call this."""
+        _write(self._end_fd, bytes(_END.size), half * _END.size)
+        os.fdatasync(self._end_fd)
 
-        If this raises, the journal counts as full.
-        """
-        body = _HEAD.pack(generation.tag, len(batch)) + batch
-        entry = _CHECKSUM.pack(crc32(body)) + body
-        start, self.position = self.position, SIZE_BYTES
-        _write(self._fd, entry, start)
+    def append(self, batch: bytes, during_sync: DuringSync | None) -> None:
+        """Add an entry, which is safe from a power cut on return. After a failure, `reset` must follow."""
+        generation, self.generation, start = self.generation, None, self.position
+        assert generation
+        head = _HEAD.pack(generation.tag, len(batch))
+        head = _CHECKSUM.pack(crc32(batch, crc32(head))) + head
+        size_bytes = _BEFORE_BATCH + len(batch)
+        if os.pwritev(self._fd, (head, batch), start) < size_bytes:
+            raise OSError("a write was cut short")
         if during_sync:
             # This makes Linux start to write the entry to disk. It does not wait, and keeps the data cached.
-            os.posix_fadvise(self._fd, start, len(entry), os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self._fd, start, size_bytes, os.POSIX_FADV_DONTNEED)
             during_sync()
         os.fdatasync(self._fd)
-        _write(self._end_fd, _END.pack(generation.start, start + len(entry)), 0)
-        self.position = start + len(entry)
+        _write(self._end_fd, _END.pack(generation.start, start + size_bytes), start // HALF_BYTES * _END.size)
+        self.generation, self.position = generation, start + size_bytes
 
 
 def _write(fd: int, data: bytes, position: int) -> None:

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from pathlib import Path
 from time import monotonic
@@ -45,10 +46,14 @@ class LevelStore:
         self._retry_s = 0.0
         self._tables_bytes = 0
         self._metadata_bytes = 0
+        self._writer = ThreadPoolExecutor(1, "ppmq-checkpoint")
+        # This is the write that runs in the background, and its batch, in case it must be written again.
+        self._writing: tuple[Future[None], Mapping[bytes, bytes | None]] | None = None
         self._snapshots: list[_Snapshot] = []
         self._pinned = False  # A snapshot may have kept tables that LevelDB would have deleted.
         try:
             with ExitStack() as opened:
+                opened.callback(self._writer.shutdown)
                 self._folder = Folder(data_path)
                 opened.callback(self._folder.close)
                 self.path = self._folder.path
@@ -101,17 +106,46 @@ class LevelStore:
         return _Snapshot(self._db, self._snapshots)
 
     def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
+        self.finish_write()
+        self._complete(batch, lambda: self._prepare(batch).write())
+
+    def begin_write(self, batch: Mapping[bytes, bytes | None], then: Callable[[], None]) -> None:
+        """Write in the background, and call `then` there if that succeeds. `finish_write` has the outcome.
+
+        The batch must stay unchanged meanwhile. Reads may go on, and see all of it or none.
+        """
+        self.finish_write()
         try:
-            try:
-                self._write(batch)
-            except plyvel.IOError as fault:
-                if not _out_of_space(fault):
-                    raise
-                # Reopening frees space from the reserve. If the batch did land, a second write is harmless.
-                self.reopen()
-                self._write(batch)
+            prepared = self._prepare(batch)
         except _FAULTS as fault:
-            self._close_db()  # After a failed append, LevelDB would go on confirming writes and lose them.
+            raise self._error(fault) from fault
+
+        def write() -> None:
+            prepared.write()
+            then()
+
+        self._writing = self._writer.submit(write), batch
+
+    def finish_write(self) -> None:
+        if writing := self._writing:
+            self._writing = None
+            self._complete(writing[1], writing[0].result)
+
+    def abandon_write(self) -> None:
+        """Wait until the background has let go of LevelDB, whatever the outcome of its write."""
+        if writing := self._writing:
+            self._writing = None
+            wait([writing[0]])
+
+    def expect_write(self, size_bytes: int) -> None:
+        """Count bytes that the next opening will write, so that the reserve is left large enough for them."""
+        self._space.store_bytes += size_bytes
+
+    def mark_format(self) -> None:
+        """Make older programs refuse the store, before anything is written that they could not read."""
+        try:
+            self._folder.mark_format()
+        except OSError as fault:
             raise self._error(fault) from fault
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
@@ -123,6 +157,7 @@ class LevelStore:
 
     def usage(self) -> Usage:
         space = self._space
+        self.finish_write()
         try:
             self._measure()
             return Usage(space.store_bytes, space.max_bytes, space.free_bytes(), space.full())
@@ -134,6 +169,7 @@ class LevelStore:
 
     def reclaim(self, freed_bytes: int, idle: bool) -> bool:
         self._freed_bytes += max(0, freed_bytes)
+        self.finish_write()
         try:
             if self._is_compacting() or monotonic() < self._retry_s:
                 return True
@@ -161,23 +197,39 @@ class LevelStore:
     def close(self) -> None:
         self._opened.close()
 
-    def _write(self, batch: Mapping[bytes, bytes | None]) -> None:
-        with self._db.write_batch(transaction=True, sync=True) as pending:
-            put, delete, freed_bytes = pending.put, pending.delete, 0
-            for key, value in batch.items():
-                if value is None:
-                    delete(key)
-                    freed_bytes += 2 * len(key) + _ENTRY_BYTES
-                else:
-                    put(key, value)
-            self._freed_bytes += freed_bytes
-            size = pending.approximate_size()
-            # LevelDB may turn its log into a table during this write, which needs room too.
-            self._space.free_for_write(size + self._folder.log_bytes + MIB // 4)
+    def _prepare(self, batch: Mapping[bytes, bytes | None]) -> Any:
+        """Build LevelDB's batch, which writes nothing until it is told to, and make room for it."""
+        prepared = self._db.write_batch(sync=True)
+        put, delete, freed_bytes = prepared.put, prepared.delete, 0
+        for key, value in batch.items():
+            if value is None:
+                delete(key)
+                freed_bytes += 2 * len(key) + _ENTRY_BYTES
+            else:
+                put(key, value)
+        size = prepared.approximate_size()
+        # LevelDB may turn its log into a table during this write, which needs room too.
+        self._space.free_for_write(size + self._folder.log_bytes + MIB // 4)
+        self._freed_bytes += freed_bytes
         self._written_bytes += size
         self._space.store_bytes += size
-        if self._folder.note_written():
-            self._measure()
+        return prepared
+
+    def _complete(self, batch: Mapping[bytes, bytes | None], write: Callable[[], None]) -> None:
+        try:
+            try:
+                write()
+            except plyvel.IOError as fault:
+                if not _out_of_space(fault):
+                    raise
+                # Reopening frees space from the reserve. If the batch did land, a second write is harmless.
+                self.reopen()
+                self._prepare(batch).write()
+            if self._folder.note_written():
+                self._measure()
+        except _FAULTS as fault:
+            self._close_db()  # After a failed append, LevelDB would go on confirming writes and lose them.
+            raise self._error(fault) from fault
 
     def _open(self) -> None:
         self._db = plyvel.DB(os.fsencode(self._folder.leveldb), **_OPTIONS)
@@ -189,6 +241,7 @@ class LevelStore:
             raise
 
     def _close_db(self) -> None:
+        self.abandon_write()
         while self._snapshots:
             self._snapshots[0].close()
         self._pinned = False

@@ -1,0 +1,62 @@
+"""Hands a log's messages to its queues over several turns, where one turn could not do that.
+
+The log then has the messages, durably, and its state says how far the queues have got. So the work resumes
+after a crash. Later messages wait behind them, which keeps the order.
+"""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from ppmq.engine.core import effort
+from ppmq.engine.core.context import Context, SlicedWork
+from ppmq.engine.log.batch import Appended
+from ppmq.engine.log.log import Log
+from ppmq.engine.queue.queue import Queue
+
+_SLICE_EFFORT = 4 * effort.SLICE  # Publishers wait for this work, so it takes larger slices than other work.
+
+
+class SlicedFanOut:
+    def __init__(
+        self, context: Context, log: Log, queues: Iterable[Queue], on_enqueued: Callable[[int], None]
+    ) -> None:
+        """`queues` is a live view of the topic's queues. `on_enqueued` is told each record's size."""
+        self._context, self._log, self._queues, self._on_enqueued = context, log, queues, on_enqueued
+        if log.state.fan_out:
+            self._run_from(*log.state.fan_out)
+
+    def start(self, first: int) -> None:
+        """Take over every message from this offset on, until the queues have caught up with the log."""
+        if not self._log.state.fan_out:
+            self._run_from(first, 0)
+
+    def _run_from(self, offset: int, queue_id: int) -> None:
+        self._advance(offset, queue_id)
+        self._context.background.append(self._run())
+
+    def _advance(self, offset: int, queue_id: int) -> None:
+        """The record with this offset has reached the queues up to this id, and all before it every queue."""
+        log = self._log
+        log.state.fan_out = (offset, queue_id) if offset <= log.state.last_offset else None
+        log.set_watermark(self, offset if log.state.fan_out else None)
+        log.mark_dirty()
+
+    def _run(self) -> SlicedWork:
+        log, context = self._log, self._context
+        while log.state.fan_out and not log.closed:
+            (first, done_id), until = log.state.fan_out, context.effort + _SLICE_EFFORT
+            record = log.record(first)
+            queues = sorted((q for q in self._queues if q.routes and q.id > done_id), key=attrgetter("id"))
+            new = Appended.of_record(record, first)
+            context.effort += len(new.messages) + len(queues) // 4 + len(record.stored) // effort.BYTES_A_UNIT
+            for queue in queues:
+                context.effort += queue.enqueue_effort(len(new.messages), new.fields, new.deduped)
+                queue.enqueue(new)
+                if context.effort >= until and queue is not queues[-1]:
+                    self._advance(first, queue.id)
+                    break
+            else:
+                self._advance(record.first + record.count, 0)
+                self._on_enqueued(len(record.stored))
+            if log.state.fan_out and context.is_spent():
+                yield
