@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ["ppmq", "scripts", "pyproject.toml", "constraints.txt", "README.md", ".gitignore"]
+SOURCES = ["ppmq", "scripts", "systemd", "pyproject.toml", "constraints.txt", "README.md", ".gitignore"]
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -51,10 +51,16 @@ def install_and_run_demo(requirement, source, away):
     return run(away / "venv/bin/ppmq", "demo", "files").stdout
 
 
-def test_a_wheel_runs_the_demo(source, away):
+def test_a_wheel_runs_the_demo_and_carries_the_units(source, away):
     pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", away, source)
     [wheel] = away.glob("ppmq-*.whl")
     assert "30 files" in install_and_run_demo(wheel, source, away)
+    carried = away / "venv/share/ppmq/systemd"
+    assert sorted(os.listdir(carried)) == sorted(os.listdir(ROOT / "systemd"))
+    assert (
+        "/run/ppmq/mq.sock"
+        in run(away / "venv/bin/ppmq", "check", "--config", carried / "config.yaml").stdout
+    )
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs the package git")

@@ -9,9 +9,12 @@ import click
 
 from ppmq.cli.options import config_option, json_option
 from ppmq.config.extras import require_for_listeners
+from ppmq.config.listeners import TlsSettings
 from ppmq.config.loading import ConfigError, Loaded, load
 from ppmq.config.settings import IN_MEMORY, Binding, Settings, TopicSettings
+from ppmq.config.users import Rights
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.engine.core.access import ANONYMOUS
 from ppmq.storage.opening import database_of
 
 
@@ -58,6 +61,15 @@ def _report(loaded: Loaded) -> dict[str, Any]:
         "socket": settings.server_socket,
         "data_path": settings.data_path,
         "auto_create": settings.auto_create,
+        "listeners": [
+            {"kind": kind, "listen": entry.listen, "tls": entry.tls is not None}
+            for kind, entries in settings.listeners().items()
+            for entry in entries
+        ],
+        "users": {
+            name: {"logins": logins, **{key: getattr(rights, key) for key in Rights.__struct_fields__}}
+            for name, logins, rights in _users(settings)
+        },
         "subscribers": {entry.name: {"socket": entry.socket} for entry in settings.subscribers},
         "topics": {topic.name: {"subscribers": _routes(topic)} for topic in settings.topics},
         "pipelines": {
@@ -81,6 +93,10 @@ def _summary(settings: Settings) -> Iterator[tuple[str, str]]:
     yield "data", "in the remote Store" if settings.store else place
     if settings.auto_create:
         yield "auto-create", "topics and subscribers are made on first use"
+    for kind, listeners in settings.listeners().items():
+        yield from (("listener", f"{kind} on {each.listen}, {_security(each.tls)}") for each in listeners)
+    for name, logins, rights in _users(settings):
+        yield "user", f"{name} ({', '.join(logins) or 'cannot log in'}) may {_allowed(rights)}"
     for subscriber in settings.subscribers:
         way = f"is dialled at {subscriber.socket}" if subscriber.socket else "dials in"
         yield "subscriber", f"{subscriber.name} {way}"
@@ -96,6 +112,34 @@ def _summary(settings: Settings) -> Iterator[tuple[str, str]]:
             if each
         )
         yield "bridge", f"{bridge.name} carries {', and '.join(ways)}"
+
+
+def _security(tls: TlsSettings | None) -> str:
+    if tls is None:
+        return "without TLS"
+    return "with TLS and clients' certificates" if tls.client_ca else "with TLS"
+
+
+def _users(settings: Settings) -> Iterator[tuple[str, list[str], Rights]]:
+    """Yield each user's name, the ways in which it may log in, and its rights."""
+    listeners = [each for entries in settings.listeners().values() for each in entries]
+    shared = ["PasswordFile"] if settings.password_file else []
+    shared += ["certificate"] if any(each.tls and each.tls.user_from_cert for each in listeners) else []
+    for user in settings.users:
+        own = ["password"] if user.password_hash else []
+        own += [f"Unix user {user.unix_user}"] if user.unix_user else []
+        yield user.name, own if user.is_local_only() else own + shared, user
+    if settings.any_user:
+        yield "$any", shared, settings.any_user
+    if settings.anonymous:
+        yield ANONYMOUS, ["no login"], settings.anonymous
+
+
+def _allowed(rights: Rights) -> str:
+    lists = {"publish to": rights.publish, "read": rights.subscribe, "act as": rights.subscribers}
+    deeds = [f"{deed} {' '.join(names)}" for deed, names in lists.items() if names]
+    deeds += ["administer"] if rights.admin else ["monitor"] if rights.monitor else []
+    return (", ".join(deeds) or "do nothing") + (f"; denied {' '.join(rights.deny)}" if rights.deny else "")
 
 
 def _receiver(binding: Binding) -> str:

@@ -17,6 +17,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from ppmq.config import scalars
 from ppmq.config.document import TAG, entries, is_null, line_of
 from ppmq.config.errors import Mistake, did_you_mean, nearest
+from ppmq.config.locations import expanded_path
 from ppmq.protocol.errors import quoted
 from ppmq.protocol.times import parse_duration_ns
 
@@ -32,14 +33,14 @@ class Converter:
 
     def __init__(self, folder: Path, *, strict: bool = False) -> None:
         self._folder = folder
-        self._strict = strict  # If this is set, every unknown key is refused.
+        self._strict = strict  # If this is set, unknown keys are refused, and variables are not expanded.
         self._lines: dict[Place, int] = {}
         # These are keyed by node, since YAML may merge one node many times.
-        self._unknown_keys: dict[Node, Mistake] = {}
+        self._warnings: dict[Node, Mistake] = {}
 
     @property
     def warnings(self) -> list[Mistake]:
-        return sorted(self._unknown_keys.values(), key=lambda warning: warning.line)
+        return sorted(self._warnings.values(), key=lambda warning: warning.line)
 
     def convert(self, node: Node, cls: type[_S], defaults: dict[str, Any] | None = None) -> _S:
         """Convert the node to a `cls`. `defaults` are keyed by field name, and replace the struct's own."""
@@ -72,7 +73,7 @@ class Converter:
         if not isinstance(node, ScalarNode):
             raise _mistake(place, f"expected a single value, not {_shape(node)}", node)
         try:
-            return self._scalar(node.value, kind)
+            return self._scalar(node, kind, place)
         except ValueError as error:
             raise _mistake(place, str(error), node) from None
 
@@ -113,14 +114,14 @@ class Converter:
         return dict(entries(node))
 
     def _unknown_key(self, key: Node, kind: inspect.StructType, place: Place) -> None:
-        if key in self._unknown_keys or (not place and not self._strict and key.value.startswith("x-")):
+        if key in self._warnings or (not place and not self._strict and key.value.startswith("x-")):
             return
         known = [field.encode_name for field in kind.fields]
         hint = did_you_mean(key.value, known)
         hint = hint or f"; the nearest known key is {quoted(nearest(key.value, known, 0))}"
         if self._strict or kind.forbid_unknown_fields:
             raise _mistake(place, f"unknown key {quoted(key.value)}{hint}", key)
-        self._unknown_keys[key] = _mistake(place, f"unknown key {quoted(key.value)} is ignored{hint}", key)
+        self._warnings[key] = _mistake(place, f"unknown key {quoted(key.value)} is ignored{hint}", key)
 
     def _items(self, node: Node, kind: inspect.Type, place: Place) -> list[Any]:
         items = []
@@ -143,8 +144,16 @@ class Converter:
                 raise _mistake((*place, key.value), "the value is empty", key)
         return named
 
-    def _scalar(self, text: str, kind: inspect.Type) -> Any:
-        mark = None
+    def _path(self, node: ScalarNode, folder: Path, place: Place) -> str:
+        if self._strict:  # Options from a client must not see the daemon's environment.
+            return scalars.path(node.value)
+        path, warning = expanded_path(node.value, folder)
+        if warning:
+            self._warnings[node] = _mistake(place, warning, node)
+        return path
+
+    def _scalar(self, node: ScalarNode, kind: inspect.Type, place: Place) -> Any:
+        text, mark = node.value, None
         if isinstance(kind, inspect.Metadata):
             mark, kind = (kind.extra_json_schema or {}).get("title"), kind.type
         if mark == "table_location":
@@ -153,7 +162,9 @@ class Converter:
             case inspect.StrType() if mark in ("file_path", "working_path"):
                 if not text:
                     return _ABSENT
-                return str(self._folder / scalars.path(text)) if mark == "file_path" else scalars.path(text)
+                if mark == "working_path":
+                    return self._path(node, Path(), place)
+                return str(self._folder / self._path(node, self._folder, place))
             case inspect.StrType():
                 return text
             case inspect.BoolType():

@@ -8,6 +8,8 @@ from pathlib import Path
 from ppmq.config.errors import ConfigError
 from ppmq.config.settings import Settings
 
+_PACKAGED_PREFIX = "/usr/lib/ppmq"  # The .deb has its environment here, without pip.
+
 
 def how_to_install(extra: str) -> str:
     """Say how to install an extra.
@@ -15,6 +17,8 @@ def how_to_install(extra: str) -> str:
     The command names a path, because the name ppmq is not ours on PyPI. A checkout that runs in place gets an
     editable install, so that it goes on doing so.
     """
+    if sys.prefix == _PACKAGED_PREFIX:
+        return f"in ppmq's source folder, run `scripts/package {extra}`, and install the .deb that it builds"
     in_place = "-e " if (Path(__file__).parents[2] / "pyproject.toml").exists() else ""
     return (
         f"in ppmq's source folder, run `{shlex.quote(sys.executable)} -m pip install {in_place}'.[{extra}]'`"

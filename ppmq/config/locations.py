@@ -1,11 +1,13 @@
 """This finds the config, the socket and the data. The daemon and its clients both use it, so they agree."""
 
 import os
+import re
 import stat
 import zlib
 from pathlib import Path
 
 from ppmq.config.errors import ConfigError, Mistake
+from ppmq.protocol.errors import quoted
 
 SOCKET_PATH_BYTES = 107  # This is the size of sun_path, less its NUL.
 
@@ -13,6 +15,7 @@ _SEARCHED = (Path("configs/ppmq.yaml"), Path("/etc/ppmq/config.yaml"))
 _USER_RUNTIME_FOLDERS = Path("/run/user")
 _SHARED_TEMPORARY = Path("/tmp")  # TMPDIR would not do, as it differs between a user's processes.
 _SOCKET_NAME = "ppmq.sock"
+_VARIABLE = re.compile(r"\$(?:(?P<bare>[A-Za-z_]\w*)|\{(?:(?P<braced>[A-Za-z_]\w*)\})?)", re.ASCII)
 
 
 def find_config(path: Path | None) -> Path | None:
@@ -43,8 +46,32 @@ def default_data_path() -> str:
     return str(_xdg_folder("XDG_DATA_HOME", ".local/share"))
 
 
+def expanded_path(text: str, folder: Path) -> tuple[str, str | None]:
+    """Expand ~ and the variables of a path in the config. Return it with any warning, or raise ValueError.
+
+    A path that exists as it is written, from `folder`, stays so. It may hold the data of a daemon that did
+    not expand variables.
+    """
+    from ppmq.config import scalars
+
+    literal = scalars.path(text)
+    if not _VARIABLE.search(text):
+        return literal, None
+    if os.path.lexists(folder / literal):
+        return literal, f"{quoted(text)} exists under that very name, so its variables are not expanded"
+    return scalars.path(_VARIABLE.sub(_variables_value, text)), None
+
+
+def _variables_value(reference: re.Match[str]) -> str:
+    if not (name := reference["bare"] or reference["braced"]):
+        raise ValueError("a variable is written as $NAME or ${NAME}")
+    if not os.environ.get(name):  # An empty one would turn $STATE/queue into /queue.
+        raise ValueError(f"the environment variable {name} is {'empty' if name in os.environ else 'not set'}")
+    return os.environ[name]
+
+
 def _configured_socket(path: Path) -> str | None:
-    from ppmq.config import document, scalars  # PyYAML takes longer to import than a publish takes.
+    from ppmq.config import document  # PyYAML takes longer to import than a publish takes.
 
     try:
         node = document.top_level(document.read(path), "ServerSocket")
@@ -52,7 +79,10 @@ def _configured_socket(path: Path) -> str | None:
             return None
         if not isinstance(node.value, str) or "\0" in node.value:
             raise Mistake("ServerSocket: expected a path", document.line_of(node))
-        return scalars.path(node.value)
+        try:
+            return expanded_path(node.value, Path())[0]
+        except ValueError as error:
+            raise Mistake(f"ServerSocket: {error}", document.line_of(node)) from None
     except Mistake as mistake:
         raise ConfigError(mistake.in_file(path)) from None
 

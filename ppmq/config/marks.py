@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-# Both kinds of path expand ~, and take an empty path as absent.
+# Both kinds of path expand ~ and variables, and take an empty path as absent.
 FilePath = Annotated[str, Meta(title="file_path")]  # It is relative to the config file's folder.
 # It is relative to the working directory, as in ppMQ.
 WorkingPath = Annotated[str, Meta(title="working_path")]

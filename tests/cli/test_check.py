@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.network_rig import user
+
 CONFIG = """\
 ServerSocket: mq.sock
 DataPath: "data\\e[2J"
@@ -53,3 +55,20 @@ def test_a_bad_config_exits_with_2_and_one_line(check):
     plain, as_json = check("AutoCreate: perhaps"), check("AutoCreate: perhaps", "--json")
     assert (plain.returncode, plain.stdout, plain.stderr) == (2, "", f"ppmq: {cause}\n")
     assert (as_json.returncode, json.loads(as_json.stdout)) == (2, {"ok": False, "error": cause})
+
+
+def test_check_lists_listeners_and_users_but_no_hash(check, authority):
+    users = [user("ann", Publish=["a/#", "b"], Deny=["a/x"]), {"Name": "op", "UnixUser": "0", "Admin": True}]
+    listeners = {"Tcp": {"Listen": ":4680", "Tls": authority.tls}, "Mqtt": {"Listen": "127.0.0.1:1883"}}
+    config = json.dumps({**listeners, "Users": users, "Anonymous": {}})
+    plain, as_json = check(config).stdout, check(config, "--json").stdout
+    assert plain.splitlines()[3:] == [
+        "  listener    Tcp on :4680, with TLS",
+        "  listener    Mqtt on 127.0.0.1:1883, without TLS",
+        "  user        ann (password) may publish to a/# b; denied a/x",
+        "  user        op (Unix user 0) may administer",
+        "  user        $anonymous (no login) may do nothing",
+    ]
+    report = json.loads(as_json)
+    assert report["listeners"][0] == {"kind": "Tcp", "listen": ":4680", "tls": True}
+    assert (report["users"]["ann"]["publish"], "SCRAM" in plain + as_json) == (["a/#", "b"], False)

@@ -8,6 +8,7 @@ import pytest
 
 from ppmq.config.loading import ConfigError, load
 from ppmq.config.locations import socket_address
+from ppmq.config.options import subscriber_options
 
 
 def agreed(path=None):
@@ -116,3 +117,46 @@ def test_a_client_without_a_config_does_not_import_yaml():
         "locations.socket_address(None); print('yaml' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+PATH_KEYS = {
+    "DataPath: {}": lambda settings: settings.data_path,
+    "ServerSocket: {}": lambda settings: settings.server_socket,
+    "Subscribers: [{{Name: s, Socket: {}}}]": lambda settings: settings.subscribers[0].socket,
+    "Anonymous: {{}}\nTcp: {{Listen: ':1', Tls: {{Cert: {}}}}}": lambda settings: settings.tcp[0].tls.cert,
+}
+
+
+@pytest.mark.parametrize("key", PATH_KEYS)
+def test_variables_in_a_path_are_expanded_unless_it_exists_as_written(key, home, monkeypatch):
+    def loaded(path):
+        (home / "c.yaml").write_text(key.format(f"'{path}'"))
+        found = load(home / "c.yaml")
+        return str(home / PATH_KEYS[key](found.settings)), found.warnings
+
+    monkeypatch.setenv("STATE", "/srv/$OTHER")
+    monkeypatch.setenv("EMPTY", "")
+    assert loaded("$STATE/a${STATE}b/5$") == ("/srv/$OTHER/a/srv/$OTHERb/5$", [])
+    for path, cause in {
+        "$UNSET/q": "UNSET is not set",
+        "$EMPTY/q": "EMPTY is empty",
+        "${STATE/q": "NAME",
+    }.items():
+        with pytest.raises(ConfigError, match=rf"c.yaml:\d: .*{cause}"):
+            loaded(path)
+    for literal in ("$STATE/q", "$UNSET/q"):
+        (home / literal).mkdir(parents=True)
+        path, [warning] = loaded(literal)
+        assert (path, "are not expanded" in warning) == (str(home / literal), True)
+
+
+def test_a_client_expands_the_sockets_path_as_the_daemon_does(home, monkeypatch):
+    (home / "c.yaml").write_text("DataPath: $UNSET\nServerSocket: ${RUN}/mq.sock")
+    with pytest.raises(ConfigError, match=r"c\.yaml.* ServerSocket: .* RUN is not set"):
+        socket_address(home / "c.yaml")
+    monkeypatch.setenv("RUN", "/run/x")
+    assert socket_address(home / "c.yaml") == "/run/x/mq.sock"
+
+
+def test_a_socket_that_a_client_declares_sees_no_variable():
+    assert subscriber_options("s", {"Socket": "/run/$HOME"}).socket == "/run/$HOME"
