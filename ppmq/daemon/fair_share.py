@@ -1,14 +1,16 @@
 """Shares a bounded stretch of the event loop among all who have work for it."""
 
 from collections.abc import Callable, Collection
+from itertools import takewhile
 from typing import Generic, Protocol, TypeVar
 
 from ppmq.daemon.listening_clock import ListeningClock
-from ppmq.protocol.limits import MIB
+from ppmq.protocol.limits import KIB, MIB
 
 # A stretch has two halves, and each ends after this much time or this many bytes.
 HALF_NS = 20_000_000
 HALF_BYTES = MIB
+_LITTLE_BYTES = 16 * KIB
 
 
 class Backlogged(Protocol):
@@ -43,7 +45,10 @@ class FairShare(Generic[_Source]):
         self._half(waiting, work, served)
         if len(served) < len(waiting):
             others = [source for source in waiting if source not in served]
-            self._half(sorted(others, key=lambda source: source.backlog_bytes()), work, served)
+            smallest = sorted(others, key=lambda source: source.backlog_bytes())
+            if self._now_ns() > self.until_ns + HALF_NS:  # One large frame has taken the time of both halves.
+                smallest = list(takewhile(lambda source: source.backlog_bytes() < _LITTLE_BYTES, smallest))
+            self._half(smallest, work, served)
             rest = {source: None for source in others if source not in served}
         if rest or self.is_crowded:
             self._clock.note_served(served, rest)

@@ -17,7 +17,7 @@ from msgspec import json
 
 from ppmq.config.listeners import MqttSettings
 from ppmq.config.settings import Settings, SubscriberSettings
-from ppmq.daemon import reloads, systemd
+from ppmq.daemon import memory, reloads, systemd
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.internal_request import Caller, InternalRequest
@@ -58,6 +58,7 @@ def serve(
 
     The `node` of a cluster opens the store itself, when it is elected.
     """
+    memory.set_up()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A SIGHUP is ignored until there is something to reload.
