@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
 from ppmq.config.settings import Settings
+from ppmq.daemon import memory
 from ppmq.daemon.fair_share import FairShare
 from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.daemon.logs import log
@@ -71,6 +72,7 @@ class EngineLoop:
         self.engine: Engine | None = None
         # This says why there is no engine, and holds no secret.
         self.unavailable_reason: str | None = "no store is open"
+        self.on_memory_error: Callable[[], None] = lambda: None
         self._host, self._fail = host, fail
         self._store: Store | None = None
         # Reopening has its own thread, so that a silent server does not hold up the loop.
@@ -245,6 +247,12 @@ class EngineLoop:
         elif isinstance(error, StoreFailed):
             log.error("%s; reopening the store", error)
             self._stop_engine(str(error))
+        elif isinstance(error, MemoryError):
+            log.error("out of memory; reloading from the store, and taking large messages one at a time")
+            self.on_memory_error()
+            # This runs once the error, whose frames hold the engine, is gone, and before the next turn.
+            self.loop.call_soon(memory.collect_everything)
+            self._stop_engine("the daemon ran out of memory")
         else:
             log.error("internal error; reloading from the store", exc_info=error)
             self._stop_engine("an internal error, which is in the log")

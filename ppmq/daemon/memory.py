@@ -1,6 +1,8 @@
-"""Sets the C library up for a daemon that must stay small, also under a limit on its data segment."""
+"""Keeps the process small, also under a limit on its data segment or address space."""
 
 import ctypes
+import gc
+import mmap
 import os
 
 from ppmq.protocol.limits import KIB, MIB
@@ -11,7 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up() -> None:
-    """Call this before any thread starts."""
+    """Tune the C library. Call this before any thread starts."""
     libc = ctypes.CDLL(None)
     # A thread's whole stack counts against RLIMIT_DATA, and is 8 MiB by default. This covers LevelDB's too.
     attributes = ctypes.create_string_buffer(_ATTRIBUTES_BYTES)
@@ -24,3 +26,19 @@ def set_up() -> None:
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
+
+
+def can_allocate(size_bytes: int) -> bool:
+    """Return whether the process's limits leave room for this much more. No memory is touched."""
+    try:
+        mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
+
+
+def collect_everything() -> None:
+    """Free what is left of an engine, even of the first one, which the collector was told to pass over."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ppmq.config.settings import Settings
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.host import Host
+from ppmq.engine.core.leases import Leases
 from ppmq.engine.core.snapshots import Snapshots
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.core.ttl_store import TtlStore
@@ -33,6 +34,7 @@ class State:
         trash = Trash(context)
         self.ttl_store = TtlStore(context)
         self.snapshots = Snapshots(context)
+        self.leases = Leases(context)
         self.workers = Workers()
         self.system_topics = SystemTopics()
         queue_services = QueueServices(context, CountingBloomFilter(), host.dial, self.system_topics.dropped)

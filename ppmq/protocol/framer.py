@@ -89,6 +89,11 @@ class Framer:
         """Say whether the pattern occurs in what is not yet pulled."""
         return pattern.search(self._buffer) is not None
 
+    def leading_id(self) -> FrameId | None:
+        """Return the id of the next frame, if that begins with one. The rest need not have arrived."""
+        found = _LEADING_ID.match(self._buffer[: min(self.limit_bytes, _ID_BYTES)])
+        return _as_id(found[1]) if found else None
+
     def pull_single(self) -> Frame | None:
         """Return the frame if the buffer holds just one small, clean one. After None, use `pull`."""
         buffer = self._buffer
@@ -171,8 +176,7 @@ class Framer:
         if size > self.limit_bytes:
             setting = "FrameBytes" if self.limit_bytes == self._limits.frame_bytes else "FrameBytesBeforeAuth"
             cause = f"the frame is longer than {self.limit_bytes} bytes (Limits.{setting})"
-            found = _LEADING_ID.match(self._buffer[: min(self.limit_bytes, _ID_BYTES)])
-            raise BadFrame(Code.TOO_LARGE, cause, _as_id(found[1]) if found else None, fatal=True)
+            raise BadFrame(Code.TOO_LARGE, cause, self.leading_id(), fatal=True)
 
     def _decode(self, data: bytearray, measured: Scanner) -> Frame:
         limits = self._limits

@@ -9,7 +9,7 @@ from typing import cast
 from ppmq.daemon.auth.login import Login
 from ppmq.daemon.logs import log
 from ppmq.daemon.native.request_stream import RequestStream
-from ppmq.daemon.net.base_connection import ENDED, FAILED, READING, BaseConnection, Connections
+from ppmq.daemon.net.base_connection import ENDED, FAILED, NO_MEMORY, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
@@ -242,9 +242,14 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 requests.refuse(fault.id, fault)
                 self._half_sent_s = None
                 continue
+            except MemoryError:
+                self._on_no_memory()
+                break
             if frame is None:
                 if taken_bytes >= _STREAMING_BYTES and self._read_now(self.get_buffer(0)):
-                    continue
+                    if self._state < FAILED:
+                        continue
+                    break
                 self._input = EXHAUSTED
                 if framer.buffered_bytes and self._transport and self._info.at_message_end:
                     raise BadFrame(Code.INVALID, "the message ended in the middle of a frame")
@@ -321,6 +326,9 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
     def _on_half_sent_timeout(self) -> None:
         limit_s = self._limits.frame_time_ns / 1e9
         self._fail(BadFrame(Code.INVALID, f"a frame stayed half sent for {limit_s:g}s (Limits.FrameTime)"))
+
+    def _on_no_memory(self) -> None:
+        self._fail(BadFrame(Code.TOO_LARGE, NO_MEMORY, self._framer.leading_id()))
 
     def _on_eviction(self) -> None:
         log.warning("closing a connection that stalls while others wait for its share of BufferedBytes")

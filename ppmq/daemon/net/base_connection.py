@@ -6,6 +6,7 @@ from collections import Counter
 from enum import IntEnum, auto
 from typing import ClassVar, cast
 
+from ppmq.daemon import memory
 from ppmq.daemon.auth.authenticator import Authenticator
 from ppmq.daemon.engine_loop import EngineLoop
 from ppmq.daemon.listening_clock import ClientDeadline
@@ -13,6 +14,11 @@ from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
+from ppmq.protocol.limits import MIB
+
+# Storing a frame takes at least the first many times its size, and at most the second.
+_LEAST_COPIES, _MOST_COPIES = 4, 7
+NO_MEMORY = "the daemon has too little memory for a message of this size; raise its limit"
 
 
 class State(IntEnum):
@@ -44,7 +50,7 @@ class Connections:
         self.engine_loop = engine_loop
         self.authenticator = authenticator
         self.connection_limits = ConnectionLimits(engine_loop.settings.limits, engine_loop.clock)
-        self.budget = budget
+        self.budget, engine_loop.on_memory_error = budget, budget.tighten
         self.open: dict[BaseConnection, None] = {}  # Only native connections are listed here.
         self.refusals: Counter[str] = Counter()
 
@@ -119,7 +125,10 @@ class BaseConnection(ABC):
         if self._blocked or self._state >= ENDED:
             return False
         self._prefetch = self._gets_large and self.holds_messages()
-        return self._budget.may_write(self, self._prefetch)
+        if self._budget.may_write(self, self._prefetch):
+            return True
+        self._woken |= self._prefetch  # Its next acks may leave it idle, and then it has room.
+        return False
 
     def send(self, frame: bytes) -> None:
         if (transport := self._transport) and not transport.is_closing():
@@ -178,6 +187,10 @@ class BaseConnection(ABC):
     def _on_eviction(self) -> None:
         """Log that the connection is about to be aborted, because it stalls while it holds buffers."""
 
+    @abstractmethod
+    def _on_no_memory(self) -> None:
+        """End the connection, because the frame or packet that it is sending could not be stored."""
+
     # Each protocol steers the flow with these.
 
     def _set_reading(self, wanted: bool) -> None:
@@ -209,7 +222,10 @@ class BaseConnection(ABC):
         """Decide whether to read on with ALLOWANCE_BYTES or more buffered. That needs a login."""
         if logged_in:
             self._hold_input(size_bytes)
-        if not logged_in or size_bytes >= self.TURN_BYTES or not self._budget.may_read(self, may_ack):
+        copies = _MOST_COPIES if self._budget.is_tight() else _LEAST_COPIES
+        if size_bytes >= MIB and not memory.can_allocate(copies * size_bytes):
+            self._on_no_memory()
+        elif not logged_in or size_bytes >= self.TURN_BYTES or not self._budget.may_read(self, may_ack):
             self._set_reading(False)
 
     def _time_half_sent(self, is_half_sent: bool) -> None:

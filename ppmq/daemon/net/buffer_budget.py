@@ -13,6 +13,7 @@ from typing import Protocol
 from ppmq.protocol.limits import KIB, Limits
 
 ALLOWANCE_BYTES = 16 * KIB  # Any connection may hold this much input, however much the others hold.
+_TIGHT_TICKS = 60
 _WORKER_TICKS = 5  # A worker that stalls is closed only after this many seconds, since its jobs run again.
 
 
@@ -63,15 +64,28 @@ class BufferBudget:
         self._prefetched = _Pool()
         # This has the progress of each holder at the last tick, and for how many ticks it has not changed.
         self._stalls: dict[Holder, tuple[object, int]] = {}
+        self._tight_ticks = 0
         self.set_limits(limits)
 
     def set_limits(self, limits: Limits) -> None:
+        self._limits = limits
         self._limit_bytes = limit_bytes = limits.buffered_bytes
         self._writing.limit_bytes = limit_bytes // 4
         self._prefetched.limit_bytes = self._small.limit_bytes = limit_bytes // 8
         self._reading.limit_bytes = max(0, limit_bytes - limit_bytes // 4 - limits.frame_bytes)
+        if self.is_tight():
+            self._reading.limit_bytes = self._prefetched.limit_bytes = 0
+            self._writing.limit_bytes = min(self._writing.limit_bytes, 32 * ALLOWANCE_BYTES)
         for pool in (self._reading, self._small, self._writing, self._prefetched):
             pool.wake_waiting()
+
+    def tighten(self) -> None:
+        """Let only one large frame be buffered each way for a minute, because memory has run out."""
+        self._tight_ticks = _TIGHT_TICKS
+        self.set_limits(self._limits)
+
+    def is_tight(self) -> bool:
+        return self._tight_ticks > 0
 
     def total_bytes(self) -> int:
         return sum(p.total_bytes for p in (self._reading, self._deferred, self._writing, self._prefetched))
@@ -147,6 +161,14 @@ class BufferBudget:
 
     def tick(self) -> None:
         """Evict those who stall while their bytes are needed. Call this once a second."""
+        if self._tight_ticks:
+            self._tight_ticks -= 1
+            if not self._tight_ticks:
+                self.set_limits(self._limits)
+        # A worker's messages may have been settled on another connection, or have timed out.
+        for holder in [holder for holder in self._prefetched.waiting if not holder.holds_messages()]:
+            del self._prefetched.waiting[holder]
+            holder.wake()
         suspects: list[Holder] = []
         if self._reading.waiting or self._small.waiting:
             suspects += self._reading.sizes

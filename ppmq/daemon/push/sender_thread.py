@@ -12,6 +12,7 @@ from msgspec import Struct
 
 _FIRST_BACKOFF_S = 0.05
 _LAST_BACKOFF_S = 5.0
+_STACK_BYTES = 128 << 10  # There may be many of these threads, and their calls are shallow.
 
 
 class PushConnection:
@@ -39,12 +40,20 @@ class SenderThread:
     """The thread touches no state but its own, so `notify` must be safe to call from it."""
 
     def __init__(self, path: str, notify: Callable[[SenderEvent], None]) -> None:
+        """Start the thread, or raise OSError or RuntimeError if the process is at one of its limits."""
         self._path = path
         self._notify = notify
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wanted = self._redial_wanted = self._stopped = False
         self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
-        self._thread.start()
+        usual_bytes = threading.stack_size(_STACK_BYTES)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            os.close(self._wakeup)
+            raise
+        finally:
+            threading.stack_size(usual_bytes)
 
     def dial(self) -> None:
         """Go on dialling until there is a connection."""

@@ -13,6 +13,7 @@ from ppmq.protocol.limits import KIB
 _HAND_OFF_BYTES = 256 * KIB
 # After a connection breaks, acks that are on their way to our own socket get this long to arrive.
 _GRACE_S = 0.25
+_RESTART_S = 1.0
 
 
 class PushSubscriber:
@@ -20,7 +21,7 @@ class PushSubscriber:
         self.name = name
         self.error: str | None = None
         self._path, self._engine_loop, self._budget = path, engine_loop, budget
-        self._sender = SenderThread(path, self._notify_from_thread)
+        self._sender: SenderThread | None = None
         self._dialling = self._stopped = False
         self._connection: PushConnection | None = None
         self._client: Client | None = None  # This is set while the engine knows of the connection.
@@ -36,16 +37,18 @@ class PushSubscriber:
     def dial(self) -> None:
         if not (self._connection or self._dialling):
             self._dialling = True
-            self._sender.dial()
+            self._dial()
 
     def redial(self) -> None:
-        self._sender.redial()
+        if self._sender:
+            self._sender.redial()
         if self._grace:
             self._end_grace()
 
     def stop(self) -> None:
         self._stopped = True
-        self._sender.stop()
+        if self._sender:
+            self._sender.stop()
         self._budget.forget(self)
         self._end = SenderEvent(self._connection, moved=True)
         self._end_grace()
@@ -65,6 +68,7 @@ class PushSubscriber:
 
     def send(self, frame: bytes) -> None:
         assert self._connection
+        assert self._sender
         self._connection.frames.append(frame)
         self._handed_bytes += len(frame)
         self._budget.hold_output(self, self._unwritten_bytes(), self._prefetch)
@@ -126,8 +130,20 @@ class PushSubscriber:
         )
         self._drop()
 
+    def _dial(self) -> None:
+        """A thread that cannot be started is this subscriber's trouble alone, and is tried again."""
+        if self._stopped:
+            return
+        try:
+            self._sender = self._sender or SenderThread(self._path, self._notify_from_thread)
+        except (OSError, RuntimeError) as error:
+            self._on_event(SenderEvent(None, f"the daemon is at a limit of its process: {error}"))
+            self._engine_loop.loop.call_later(_RESTART_S, self._dial)
+        else:
+            self._sender.dial()
+
     def _drop(self) -> None:
-        if self._connection and not self._stopped:
+        if self._connection and self._sender and not self._stopped:
             self._connection.dropped = True
             self._sender.wake()
 

@@ -19,7 +19,10 @@ def acquire(request: Request) -> Step:
         left_ns = expires_ns - request.state.context.wall.now_ns()
         if left_ns > 0 and other != holder:
             return {"state": "done"} if other == _DONE else {"state": "busy", "wait": left_ns / SECOND_NS}
+        if left_ns := request.state.leases.others_left_ns(key, holder):
+            return {"state": "busy", "wait": left_ns / SECOND_NS}
         ttl_store.put(key, holder, lease_ns)
+        request.state.leases.grant(key, holder, lease_ns)
         return {"state": "acquired"}
 
     return step
@@ -27,12 +30,24 @@ def acquire(request: Request) -> Step:
 
 def finish(request: Request) -> Step:
     (key, _), ttl_ns = _claim(request), request.duration_ns("ttl") or _REMEMBER_NS
-    return lambda: request.state.ttl_store.put(key, _DONE, ttl_ns)
+
+    def step() -> None:
+        request.state.ttl_store.put(key, _DONE, ttl_ns)
+        request.state.leases.end(key)
+
+    return step
 
 
 def release(request: Request) -> Step:
     (key, holder), ttl_store = _claim(request), request.state.ttl_store
-    return lambda: ttl_store.delete(key) if ttl_store.get(key) == holder else None
+
+    def step() -> None:
+        if ttl_store.get(key) == holder:
+            ttl_store.delete(key)
+        if not request.state.leases.others_left_ns(key, holder):
+            request.state.leases.end(key)
+
+    return step
 
 
 def _claim(request: Request) -> tuple[bytes, str]:

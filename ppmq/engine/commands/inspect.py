@@ -110,7 +110,9 @@ def _shown(queue: Queue, reference: Reference) -> bytes:
         fields |= {"Attempt": reference.attempts + (reference.lane <= DELAYED), "Reason": reference.reason}
     if reference.lane == DELAYED:
         fields["Due"] = format_instant(reference.due_ns)
-    return with_fields(record.line(reference.offset), **fields)
+    line = record.line(reference.offset)
+    del record  # A large one need not be in memory beside both of its copies.
+    return with_fields(line, **fields)
 
 
 def _queue(request: Request) -> Queue:

@@ -76,9 +76,10 @@ class Record(Struct, array_like=True, dict=True):
 
     def line(self, offset: int) -> bytes:
         """Return the message as it is delivered."""
-        row, keys = (self.stored if self.count == 1 else self._rows[offset - self.first])[:-1], self.keys
-        if isinstance(keys, list):
-            return row
+        # A large message has a record to itself, and is not copied just to cut off its newline.
+        row = (memoryview(self.stored) if self.count == 1 else self._rows[offset - self.first])[:-1]
+        if isinstance(keys := self.keys, list):
+            return bytes(row)
         if keys is None:
             return _SHORT_LINE % (row, offset)
         field = _PAYLOAD if self.payloads_only else b""
@@ -184,7 +185,7 @@ def _numerals(offsets: Sequence[int]) -> tuple[bytes, list[bytes]]:
 
 def with_fields(line: bytes, **fields: object) -> bytes:
     """Add fields to a stored message, without decoding it."""
-    return b"%b,%b" % (line[:-1], json.encode(fields)[1:])
+    return b",".join((memoryview(line)[:-1], json.encode(fields)[1:]))
 
 
 def with_time(lines: bytes, published_ns: int) -> bytes:

@@ -3,9 +3,10 @@
 from msgspec import Raw
 
 from ppmq.engine.core.access import Access, address
-from ppmq.engine.log.record import RECORD_BYTES, Record, with_time
+from ppmq.engine.log.record import RECORD_BYTES, Record, with_fields, with_time
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.addresses import matches
+from ppmq.protocol.times import format_instant
 
 READ_BYTES = 1 << 20
 READ_RECORDS = 1000
@@ -25,7 +26,8 @@ def read_range(
     The offsets may run up or down. Messages that the reader may not see, or that the route does not match,
     are covered but left out, and do not count towards `limit`.
     """
-    pieces: list[bytes] = []
+    pieces: list[bytes | memoryview] = []
+    items: bytes | memoryview
     covered, size_bytes, left = 0, 0, len(offsets) if limit is None else limit
     filtered = route != "#" or not access.reads_all(topic.name)
     while left and covered < len(offsets) and size_bytes < limit_bytes and len(pieces) < READ_RECORDS:
@@ -38,16 +40,19 @@ def read_range(
             if not left:
                 break
         wanted = (_visible(record, passed, topic.name, access, route) if filtered else passed)[:left]
-        if len(wanted) == record.count and offsets.step > 0:
-            items = record.all_with_time()
+        if record.count == 1 and wanted:  # This makes the fewest copies of a large message.
+            items = with_fields(record.line(start), Time=format_instant(record.published_ns))
+        elif len(wanted) == record.count and offsets.step > 0:
+            items = memoryview(record.all_with_time())[:-1]
         else:
-            items = with_time(b"".join(record.line(offset) + b"\n" for offset in wanted), record.published_ns)
+            lines = b"".join(record.line(offset) + b"\n" for offset in wanted)
+            items = memoryview(with_time(lines, record.published_ns))[:-1]
         pieces.append(items)
         left, size_bytes = left - len(wanted), size_bytes + max(len(items), len(record.stored))
         covered += len(passed) if left else passed.index(wanted[-1]) + 1
-    pieces = [piece for piece in pieces if piece] or [b","]
-    pieces[-1] = pieces[-1][:-1]  # The last comma goes before the join, which saves a copy of the whole.
-    return Raw(b"".join([b"[", *pieces, b"]"])), covered
+        del record  # A large one need not be in memory beside both of its copies.
+    separated = [part for piece in pieces if piece for part in (b",", piece)]
+    return Raw(b"".join([b"[", *separated[1:], b"]"])), covered
 
 
 def _visible(record: Record, offsets: range, topic: str, access: Access, route: str) -> list[int]:
