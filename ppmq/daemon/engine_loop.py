@@ -83,6 +83,7 @@ class EngineLoop:
         # The last commit answered these, so they may be about to send more.
         self._served: dict[WorkSource, None] = {}
         self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
+        self._has_garbage = False  # An engine ran out of memory, and what is left of it must go first.
         self._soon = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = 0.0
@@ -250,8 +251,7 @@ class EngineLoop:
         elif isinstance(error, MemoryError):
             log.error("out of memory; reloading from the store, and taking large messages one at a time")
             self.on_memory_error()
-            # This runs once the error, whose frames hold the engine, is gone, and before the next turn.
-            self.loop.call_soon(memory.collect_everything)
+            self._has_garbage = True
             self._stop_engine("the daemon ran out of memory")
         else:
             log.error("internal error; reloading from the store", exc_info=error)
@@ -264,6 +264,9 @@ class EngineLoop:
         self.wake()
 
     def _reload(self, store: Store) -> None:
+        if self._has_garbage:
+            self._has_garbage = False
+            memory.collect_everything()
         if self._reopening is None and self.loop.time() >= self._reload_s:
             self._reload_s, self._reloads = self.loop.time() + _RELOAD_S, self._reloads + 1
             self._reopening = self._reopener.submit(store.reopen)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from ppmq.daemon import memory
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.http.connection import HttpConnection
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.limits import KIB, Limits
+from ppmq.protocol.limits import KIB, MIB, Limits
 
 _GZIP = 16 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 * KIB  # The budget is asked again each time that this much has been unpacked.
@@ -79,6 +80,8 @@ class Body:
             for piece in gunzip.unpack(data) if gunzip else (data,):
                 self._check_size(len(body) + len(piece))
                 body += piece
+                if len(body) >= MIB and (refusal := memory.refusal_of(len(body), self._budget.is_tight())):
+                    raise refusal
                 self._budget.hold_input(self, len(body))
                 while not self._budget.may_read(self, acks=False):
                     self._connection.want_body(False)

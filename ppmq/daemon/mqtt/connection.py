@@ -5,7 +5,7 @@ from typing import cast
 
 from ppmq.config.listeners import MqttSettings
 from ppmq.daemon.logs import log
-from ppmq.daemon.net.base_connection import ENDED, NO_MEMORY, READING, BaseConnection, Connections
+from ppmq.daemon.net.base_connection import ENDED, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
@@ -232,9 +232,11 @@ class MqttConnection(BaseConnection, asyncio.BufferedProtocol):
         if not self._machine.has_work():
             self._fail(Reason.UNSPECIFIED_ERROR, "a packet stayed half sent (Limits.FrameTime)")
 
-    def _on_no_memory(self) -> None:
+    def _on_no_memory(self, refusal: Refused) -> None:
         self._set_reading(False)
-        self._fail(Reason.PACKET_TOO_LARGE, NO_MEMORY)
+        self._fail(
+            Reason.PACKET_TOO_LARGE if refusal.code == Code.TOO_LARGE else Reason.SERVER_BUSY, refusal.message
+        )
 
     def _on_eviction(self) -> None:
         self.warn("closing: it stalls while others wait for its share of BufferedBytes")

@@ -6,10 +6,11 @@ import re
 from enum import IntEnum, auto
 from typing import cast
 
+from ppmq.daemon import memory
 from ppmq.daemon.auth.login import Login
 from ppmq.daemon.logs import log
 from ppmq.daemon.native.request_stream import RequestStream
-from ppmq.daemon.net.base_connection import ENDED, FAILED, NO_MEMORY, READING, BaseConnection, Connections
+from ppmq.daemon.net.base_connection import ENDED, FAILED, READING, BaseConnection, Connections
 from ppmq.daemon.net.buffer_budget import ALLOWANCE_BYTES
 from ppmq.daemon.net.connection_info import unix_connection_info
 from ppmq.daemon.net.layer import Data, Layer
@@ -104,7 +105,8 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
     # The engine calls these.
 
     def is_clear(self) -> bool:
-        return not self._blocked and self._state < ENDED
+        # Finding out whether a message is small means loading it, for which there may be no memory.
+        return not self._blocked and self._state < ENDED and not self._budget.is_tight()
 
     def keeps_up(self) -> bool:
         # Watchers share their frames, so one that has taken all so far may have another beyond the budget.
@@ -243,7 +245,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._half_sent_s = None
                 continue
             except MemoryError:
-                self._on_no_memory()
+                self._on_no_memory(memory.no_memory_for(framer.buffered_bytes))
                 break
             if frame is None:
                 if taken_bytes >= _STREAMING_BYTES and self._read_now(self.get_buffer(0)):
@@ -327,8 +329,8 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         limit_s = self._limits.frame_time_ns / 1e9
         self._fail(BadFrame(Code.INVALID, f"a frame stayed half sent for {limit_s:g}s (Limits.FrameTime)"))
 
-    def _on_no_memory(self) -> None:
-        self._fail(BadFrame(Code.TOO_LARGE, NO_MEMORY, self._framer.leading_id()))
+    def _on_no_memory(self, refusal: Refused) -> None:
+        self._fail(BadFrame(refusal.code, refusal.message, self._framer.leading_id()))
 
     def _on_eviction(self) -> None:
         log.warning("closing a connection that stalls while others wait for its share of BufferedBytes")

@@ -14,11 +14,8 @@ from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
+from ppmq.protocol.errors import Refused
 from ppmq.protocol.limits import MIB
-
-# Storing a frame takes at least the first many times its size, and at most the second.
-_LEAST_COPIES, _MOST_COPIES = 4, 7
-NO_MEMORY = "the daemon has too little memory for a message of this size; raise its limit"
 
 
 class State(IntEnum):
@@ -188,7 +185,7 @@ class BaseConnection(ABC):
         """Log that the connection is about to be aborted, because it stalls while it holds buffers."""
 
     @abstractmethod
-    def _on_no_memory(self) -> None:
+    def _on_no_memory(self, refusal: Refused) -> None:
         """End the connection, because the frame or packet that it is sending could not be stored."""
 
     # Each protocol steers the flow with these.
@@ -222,9 +219,8 @@ class BaseConnection(ABC):
         """Decide whether to read on with ALLOWANCE_BYTES or more buffered. That needs a login."""
         if logged_in:
             self._hold_input(size_bytes)
-        copies = _MOST_COPIES if self._budget.is_tight() else _LEAST_COPIES
-        if size_bytes >= MIB and not memory.can_allocate(copies * size_bytes):
-            self._on_no_memory()
+        if size_bytes >= MIB and (refusal := memory.refusal_of(size_bytes, self._budget.is_tight())):
+            self._on_no_memory(refusal)
         elif not logged_in or size_bytes >= self.TURN_BYTES or not self._budget.may_read(self, may_ack):
             self._set_reading(False)
 

@@ -10,6 +10,7 @@ may rightly read nothing for as long as its job takes, so its bytes must not be 
 
 from typing import Protocol
 
+from ppmq.daemon import memory
 from ppmq.protocol.limits import KIB, Limits
 
 ALLOWANCE_BYTES = 16 * KIB  # Any connection may hold this much input, however much the others hold.
@@ -65,6 +66,8 @@ class BufferBudget:
         # This has the progress of each holder at the last tick, and for how many ticks it has not changed.
         self._stalls: dict[Holder, tuple[object, int]] = {}
         self._tight_ticks = 0
+        self._last_granted: Holder | None = None  # This was the last to be told that it may be sent more.
+        self._suspended: set[Holder] = set()  # There was no memory for their next deliveries.
         self.set_limits(limits)
 
     def set_limits(self, limits: Limits) -> None:
@@ -73,6 +76,9 @@ class BufferBudget:
         self._writing.limit_bytes = limit_bytes // 4
         self._prefetched.limit_bytes = self._small.limit_bytes = limit_bytes // 8
         self._reading.limit_bytes = max(0, limit_bytes - limit_bytes // 4 - limits.frame_bytes)
+        if memory_bytes := memory.limit_bytes():
+            for pool, share in ((self._reading, 32), (self._writing, 16), (self._prefetched, 32)):
+                pool.limit_bytes = min(pool.limit_bytes, memory_bytes // share)
         if self.is_tight():
             self._reading.limit_bytes = self._prefetched.limit_bytes = 0
             self._writing.limit_bytes = min(self._writing.limit_bytes, 32 * ALLOWANCE_BYTES)
@@ -80,7 +86,12 @@ class BufferBudget:
             pool.wake_waiting()
 
     def tighten(self) -> None:
-        """Let only one large frame be buffered each way for a minute, because memory has run out."""
+        """Let only one large frame be buffered each way for a minute, because memory has run out.
+
+        If that has not helped, the client whose delivery was being built gets none until the minute is over.
+        """
+        if self.is_tight() and self._last_granted:
+            self._suspended.add(self._last_granted)
         self._tight_ticks = _TIGHT_TICKS
         self.set_limits(self._limits)
 
@@ -140,7 +151,10 @@ class BufferBudget:
     def may_write(self, holder: Holder, prefetch: bool = False) -> bool:
         """Return whether the holder may be sent more. After a no, it is woken later."""
         pool = self._prefetched if prefetch else self._writing
+        if self._tight_ticks and holder in self._suspended:
+            return False
         if pool.total_bytes < pool.limit_bytes:
+            self._last_granted = holder
             return True
         pool.waiting[holder] = None
         return False
@@ -155,6 +169,7 @@ class BufferBudget:
     def forget(self, holder: Holder) -> None:
         for pool in (self._reading, self._small, self._writing, self._prefetched):
             pool.waiting.pop(holder, None)
+        self._suspended.discard(holder)
         self.hold_input(holder, 0)
         self.hold_deferred(holder, 0)
         self.hold_output(holder, 0)
@@ -165,6 +180,8 @@ class BufferBudget:
             self._tight_ticks -= 1
             if not self._tight_ticks:
                 self.set_limits(self._limits)
+                while self._suspended:
+                    self._suspended.pop().wake()
         # A worker's messages may have been settled on another connection, or have timed out.
         for holder in [holder for holder in self._prefetched.waiting if not holder.holds_messages()]:
             del self._prefetched.waiting[holder]

@@ -64,7 +64,7 @@ class PushSubscriber:
     keeps_up = has_room
 
     def is_clear(self) -> bool:
-        return self.is_connected() and not self._unwritten_bytes()
+        return self.is_connected() and not self._unwritten_bytes() and not self._budget.is_tight()
 
     def send(self, frame: bytes) -> None:
         assert self._connection

@@ -77,7 +77,8 @@ class Record(Struct, array_like=True, dict=True):
     def line(self, offset: int) -> bytes:
         """Return the message as it is delivered."""
         # A large message has a record to itself, and is not copied just to cut off its newline.
-        row = (memoryview(self.stored) if self.count == 1 else self._rows[offset - self.first])[:-1]
+        whole = memoryview(self.stored) if self.count == 1 else self._rows[offset - self.first]
+        row: bytes = whole[:-1]  # type: ignore[assignment]  # %b takes a memoryview too.
         if isinstance(keys := self.keys, list):
             return bytes(row)
         if keys is None:
