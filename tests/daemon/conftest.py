@@ -1,7 +1,17 @@
+from contextlib import ExitStack
+
 import pytest
 
+from tests.daemon.in_process import Rig
 from tests.network_rig import EVERYONE, dial, port_of, user
 from tests.rig import Peer, unused_port
+
+
+@pytest.fixture
+def in_process():
+    """Starts an engine loop in this process, with the given Settings."""
+    with ExitStack() as held:
+        yield lambda settings: Rig(settings, held)
 
 
 @pytest.fixture

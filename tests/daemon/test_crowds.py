@@ -1,0 +1,202 @@
+"""Many connections together get a bounded turn and a bounded share of the buffers."""
+
+import asyncio
+import socket
+
+import pytest
+from msgspec import json
+
+from ppmq.daemon.fair_share import HALF_BYTES, HALF_NS, FairShare
+from ppmq.daemon.listening_clock import ListeningClock
+from ppmq.daemon.net.socket_layer import SocketLayer
+from ppmq.protocol.limits import KIB, MIB, Limits
+from tests.engine.harness import HandClock, one_queue
+
+QUEUE = {"topic": "t", "subscriber": "s"}
+SMALL_BUDGET = Limits(frame_bytes=2 * MIB, payload_bytes=MIB, buffered_bytes=4 * MIB)
+
+
+def test_a_turn_takes_a_bounded_part_of_a_crowd_and_a_small_frame_does_not_queue_behind_it(in_process):
+    rig = in_process(one_queue())
+    crowd, bystander = [rig.connect() for _ in range(60)], rig.connect()
+    for client in crowd:
+        client.send(id=1, topic="t", messages=[{"Payload": "x" * 200_000}])
+    assert bystander.publish("small")["offsets"][0] < 10
+    offsets = [client.read()["offsets"][0] for client in crowd]
+    assert offsets == sorted(offsets)
+    assert max(rig.store.written_bytes) < 2 * (HALF_BYTES + 210_000)
+
+
+class Job:
+    def __init__(self, size_bytes):
+        self.backlog_bytes = lambda: size_bytes
+
+
+def test_slow_work_ends_a_turn_and_small_work_that_keeps_coming_starves_nobody():
+    clock = HandClock()
+    share, large = FairShare(ListeningClock(clock)), [Job(MIB) for _ in range(8)]
+
+    def work(job):
+        clock.tick(HALF_NS / 2e9)
+        return 0
+
+    waiting, order = dict.fromkeys(large), []
+    for _ in range(4):
+        served, waiting = share.serve(waiting | {Job(1): None for _ in range(5)}, work)
+        assert len(served) == 4
+        order += [job for job in served if job in large]
+    assert order == large
+
+
+def test_one_connection_with_slow_frames_does_not_keep_the_turn(in_process, monkeypatch):
+    rig = in_process(one_queue())
+    hog, bystander, engine = rig.connect(), rig.connect(), rig.engine_loop.engine
+    handle = engine.handle
+    monkeypatch.setattr(engine, "handle", lambda *call: rig.clock.tick(HALF_NS / 4e9) or handle(*call))
+    for _ in range(100):
+        hog.send(topic="t", messages=[{"Payload": "x"}])
+    assert bystander.publish("small")["offsets"][0] < 10
+    assert rig.until(lambda: not hog.connection.backlog_bytes())
+
+
+def test_a_pass_of_the_loop_decodes_a_bounded_part_of_the_networks_input_and_loses_none(in_process):
+    rig, passes, received = in_process(one_queue()), [0], {}
+
+    class Costly(asyncio.Protocol):
+        def get_buffer(self, sizehint):
+            return memoryview(bytearray(16 * KIB))
+
+        def data_received(self, data):
+            rig.clock.tick(HALF_NS / 2e9)
+            passes[-1] += 1
+            received[self] = received.get(self, b"") + data
+
+        def eof_received(self):
+            received[self] += b"end"
+            return True
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        clients = [socket.create_connection(listener.getsockname()) for _ in range(20)]
+        for _ in clients:
+            rig.attach(listener.accept()[0], lambda: SocketLayer(Costly(), rig.shared.connection_limits))
+    sent = bytes(range(250)) * 80
+    for client in clients:
+        with client:
+            client.sendall(sent)
+    rig.until(lambda: passes.append(0) or list(received.values()) == [sent + b"end"] * 20)
+    assert max(passes) <= 6
+
+
+def all_pages(client, reply, command):
+    offsets = []
+    while True:
+        offsets += [message["Offset"] for message in reply["messages"]]
+        if reply.get("more"):
+            reply = client.ok(**command, since={"offset": reply["last"]})
+        elif "next" in reply:
+            reply = client.ok(**command, after=reply["next"])
+        else:
+            return offsets
+
+
+@pytest.mark.parametrize("name", ["HISTORY", "READ", "PEEK"])
+def test_readers_beyond_the_budget_get_short_pages_and_miss_nothing(in_process, name):
+    rig = in_process(one_queue({"History": {"Size": 1000}}, limits=SMALL_BUDGET))
+    rig.connect().publish(*["x" * 1000] * 700)
+    readers, command = [rig.connect() for _ in range(30)], {"command": name, "limit": 1000, **QUEUE}
+    for reader in readers:
+        reader.send(id=1, **command)
+    assert all_pages(readers[-1], readers[-1].read(), command) == list(range(1, 701))
+    assert rig.budget.total_bytes() < MIB
+    assert all(reader.read()["messages"] for reader in readers[:-1])
+
+
+def watch_with_info(rig):
+    for _ in range(100):
+        rig.connect().ok(command="WATCH", topic="t", info="x" * 4000)
+
+
+def bind_many(rig):
+    admin = rig.connect()
+    for number in range(800):
+        admin.send(command="DECLARE", subscriber=f"{number:0200}")
+        admin.send(command="BIND", topic="t", subscriber=f"{number:0200}")
+    admin.ok()
+
+
+def publish_large(rig):
+    rig.connect().publish("x" * 900_000)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "command"),
+    [
+        (publish_large, {"command": "HISTORY"}),
+        (publish_large, {"command": "PEEK", "subscriber": "s"}),
+        (watch_with_info, {"command": "PRESENCE"}),
+        (bind_many, {"command": "STATS"}),
+    ],
+    ids=lambda value: value["command"] if isinstance(value, dict) else "",
+)
+def test_large_replies_that_cannot_be_shortened_take_turns(in_process, prepare, command):
+    rig = in_process(one_queue({"History": {"Size": 10}}, limits=SMALL_BUDGET))
+    prepare(rig)
+    readers, most_bytes, replies = [rig.connect() for _ in range(12)], 0, []
+    for reader in readers:
+        reader.send(id=1, topic="t", **command)
+    for _ in range(200):
+        rig.settle(1)
+        most_bytes = max(most_bytes, rig.budget.total_bytes())
+    assert 0 < most_bytes < 1.5 * MIB
+    assert rig.connect().publish("a small frame passes")["ok"]
+    rig.until(
+        lambda: replies.extend(filter(None, [reader.poll() for reader in readers])) or len(replies) == 12
+    )
+    assert min(len(json.encode(reply)) for reply in replies) > 300_000
+    assert rig.budget.total_bytes() == 0
+
+
+def subscribed(rig, count):
+    workers = [rig.connect() for _ in range(count)]
+    for worker in workers:
+        worker.ok(command="SUBSCRIBE", **QUEUE)
+    return workers
+
+
+def test_busy_workers_are_sent_ahead_within_a_bound_and_are_never_closed(in_process):
+    rig = in_process(one_queue(subscriber={"BatchSize": 1, "MaxInFlight": 2}, limits=SMALL_BUDGET))
+    publisher, workers, jobs = rig.connect(), [], []
+    for _ in range(16):
+        publisher.publish("x" * 900_000)
+    for _ in range(8):
+        workers += subscribed(rig, 1)
+        jobs += workers[-1].take()
+    for _ in range(100):
+        rig.budget.tick()
+        rig.settle(2)
+    assert 0 < rig.budget.total_bytes() < MIB
+    for worker, job in zip(workers, list(jobs), strict=True):
+        worker.send(acks=[job["Offset"]], **QUEUE)
+
+    def work():
+        for worker in workers:
+            if delivery := worker.poll():
+                jobs.extend(delivery["messages"])
+                worker.send(acks=[jobs[-1]["Offset"]], **QUEUE)
+        return len(jobs) == 16
+
+    rig.until(work)
+    assert sorted(job["Offset"] for job in jobs) == list(range(1, 17))
+
+
+def test_a_subscriber_that_has_nothing_to_do_and_does_not_read_makes_way(in_process):
+    rig = in_process(one_queue(subscriber={"BatchSize": 1}, limits=SMALL_BUDGET))
+    subscribed(rig, 2)
+    for _ in range(3):
+        publish_large(rig)
+    (worker,) = subscribed(rig, 1)
+    rig.settle()
+    assert not (worker.pushed or worker.poll())
+    for _ in range(6):
+        rig.budget.tick()
+    assert worker.take()
