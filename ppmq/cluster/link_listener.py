@@ -14,6 +14,7 @@ from ppmq.cluster.handshake import (
     Preamble,
     signed_bytes,
 )
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.connection_info import UnixCredentials
 from ppmq.daemon.net.layer import Data, Layer, Receiver
@@ -35,7 +36,7 @@ class LinkSniffer:
     def __init__(self, node: LinkAcceptor, client: Callable[[], Receiver], silence_s: float) -> None:
         """A node speaks at once, so whoever is silent for `silence_s` is served as a client."""
         self._node, self._client = node, client
-        self._timer = asyncio.get_running_loop().call_later(silence_s, self._serve_as_client)
+        self._silence_s = silence_s
         self._input = bytearray()
         self._signer: LinkAuthenticator | None = None
         self._asked = False
@@ -43,6 +44,7 @@ class LinkSniffer:
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._below = cast(Layer, transport)
+        self._timer = ClientDeadline(self._below.info.slot.clock, self._silence_s, self._serve_as_client)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _READ

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 
 from ppmq.engine.core.scheduler import Clock
 from ppmq.protocol.limits import SECOND_NS
@@ -80,3 +81,14 @@ class ClientDeadline:
             self._wait(left_s)
         else:
             self._action()
+
+
+@asynccontextmanager
+async def client_timeout(clock: ListeningClock, delay_s: float) -> AsyncIterator[None]:
+    """This is `asyncio.timeout`, on the listening clock."""
+    async with asyncio.timeout(None) as timeout:
+        deadline = ClientDeadline(clock, delay_s, lambda: timeout.reschedule(0))
+        try:
+            yield
+        finally:
+            deadline.cancel()

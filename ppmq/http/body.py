@@ -8,6 +8,7 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from ppmq.daemon import memory
+from ppmq.daemon.listening_clock import client_timeout
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.http.connection import HttpConnection
@@ -27,6 +28,7 @@ class Body:
         self._connection = HttpConnection.of(request)
         self._room = asyncio.Event()
         self._sent_bytes = 0
+        self._left_s = limits.frame_time_ns / 1e9  # Only the time in which we wait for the client counts.
         self._awaits_client = False
 
     async def read(self) -> bytearray:
@@ -41,8 +43,7 @@ class Body:
         self._check_size(request.content_length or 0)
         limit_s = self._limits.frame_time_ns / 1e9
         try:
-            async with asyncio.timeout(limit_s):
-                return await self._read(_Gunzip() if "gzip" in encoding else None)
+            return await self._read(_Gunzip() if "gzip" in encoding else None)
         except TimeoutError:
             raise web.HTTPRequestTimeout(
                 text=f"the body did not arrive within {limit_s:g}s (Limits.FrameTime)\n"
@@ -95,7 +96,12 @@ class Body:
         self._connection.large_reads = self._budget.has_shared_input()
         self._connection.want_body(True)
         self._awaits_client = True
-        data = await self._request.content.readany()
+        if not (data := self._request.content.read_nowait()) and not self._request.content.at_eof():
+            clock = self._connection.info.slot.clock
+            began_s = clock.now_s()
+            async with client_timeout(clock, max(0, self._left_s)):
+                data = await self._request.content.readany()
+            self._left_s -= clock.now_s() - began_s
         self._awaits_client = False
         return data
 

@@ -3,13 +3,13 @@
 That is one request, which may upgrade it to another protocol, or any number of publishes.
 """
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
 from aiohttp import web
 
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
@@ -26,7 +26,8 @@ class HttpConnection(Layer):
         self._handed_over = self._publishing = self._body_wanted = self._handler_paused = False
         self.large_reads = False
         self._ended = self._has_published = False
-        self._last_chance: asyncio.TimerHandle | None = None
+        self._last_chance: ClientDeadline | None = None
+        self.on_lost: Callable[[], None] = lambda: None
 
     @staticmethod
     def of(request: web.BaseRequest) -> "HttpConnection":
@@ -83,6 +84,10 @@ class HttpConnection(Layer):
             self.close()
         return True
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.on_lost()
+        self.above.connection_lost(exc)
+
     def write(self, data: Data | bytearray) -> None:
         if not self._handed_over:
             self.below.write(data)
@@ -115,7 +120,7 @@ class HttpConnection(Layer):
         if self._last_chance:
             self._last_chance.cancel()
         if not self._publishing:
-            self._last_chance = asyncio.get_running_loop().call_later(_HANDLER_S, self.close)
+            self._last_chance = ClientDeadline(self.info.slot.clock, _HANDLER_S, self.close)
 
 
 async def upgrade(

@@ -20,6 +20,7 @@ from ppmq.http import monitoring, publishing
 from ppmq.http.connection import HttpConnection, upgrade
 from ppmq.http.guard import Guard
 from ppmq.http.health import HealthThread, health
+from ppmq.http.large_responses import within_budget
 from ppmq.http.websocket import WebSocket
 from ppmq.protocol.errors import quoted
 
@@ -37,7 +38,7 @@ async def listen(daemon: Daemon) -> list[asyncio.AbstractServer]:
 
 async def _listen_on(listener: HttpSettings, daemon: Daemon) -> asyncio.AbstractServer:
     shared = daemon.connections
-    app = web.Application(middlewares=[_keep_only_publishers, _websockets])
+    app = web.Application(middlewares=[_keep_only_publishers, _websockets, within_budget(daemon.budget)])
     app[DAEMON], app[GUARD] = daemon, Guard(listener, shared.authenticator)
     app.add_routes([web.get("/healthz", _health), web.get("/ws", _frames, allow_head=False)])
     app.add_routes([web.get("/mqtt", _mqtt, allow_head=False)])

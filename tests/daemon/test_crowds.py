@@ -196,7 +196,7 @@ def test_a_subscriber_that_has_nothing_to_do_and_does_not_read_makes_way(in_proc
         publish_large(rig)
     (worker,) = subscribed(rig, 1)
     rig.settle()
-    assert not (worker.pushed or worker.poll())
+    assert (list(worker.pushed), worker.poll()) == ([], None)
     for _ in range(6):
         rig.budget.tick()
     assert worker.take()

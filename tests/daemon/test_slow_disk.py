@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ppmq.config.listeners import MqttSettings
+from ppmq.config.users import Rights
 from ppmq.daemon.listening_clock import ListeningClock
 from ppmq.daemon.mqtt.connection import MqttConnection
 from ppmq.daemon.net.socket_layer import SocketLayer
@@ -89,8 +90,6 @@ def test_a_frame_stays_half_sent_through_a_slow_sync(in_process):
 
 
 def test_an_mqtt_keep_alive_does_not_run_during_a_slow_sync(in_process):
-    from ppmq.config.users import Rights
-
     listener = MqttSettings(":1883")
     rig = in_process(one_queue(mqtt=(listener,), anonymous=Rights()))
     with (

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from ppmq.daemon.auth.authenticator import Authenticator
+from ppmq.daemon.listening_clock import client_timeout
 from ppmq.daemon.logs import log
 from ppmq.daemon.net.connection_info import ConnectionInfo, UnixCredentials
 from ppmq.daemon.net.connection_limits import ConnectionLimits
@@ -136,7 +137,7 @@ class Login:
 
     async def _check(self, user: str, password: str) -> Access | Refused:
         try:
-            async with asyncio.timeout(self._connection_limits.limits.frame_time_ns / 1e9):
+            async with client_timeout(self._slot.clock, self._connection_limits.limits.frame_time_ns / 1e9):
                 return await self._authenticator.log_in(user, password, self._slot.host)
         except TimeoutError:
             return self._too_late()

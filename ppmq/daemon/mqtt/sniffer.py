@@ -4,6 +4,7 @@ import asyncio
 from typing import cast
 
 from ppmq.config.listeners import MqttSettings
+from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.mqtt.connection import MqttConnection
 from ppmq.daemon.native.connection import NativeConnection
 from ppmq.daemon.net.base_connection import Connections
@@ -23,7 +24,9 @@ class BridgeSniffer(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
-        self._timer = asyncio.get_running_loop().call_later(_SILENCE_S, self._hand_over, False)
+        self._timer = ClientDeadline(
+            self._shared.engine_loop.clock, _SILENCE_S, lambda: self._hand_over(False)
+        )
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _READ

@@ -50,7 +50,7 @@ class ConnectionLimits:
 
 class ConnectionSlot:
     def __init__(self, connection_limits: ConnectionLimits, host: str, evict: Callable[[], None]) -> None:
-        self.host = host
+        self.host, self.clock = host, connection_limits.clock
         self.evict = evict
         # This runs when the wait is over. A protocol that can tell its client why replaces it.
         self.expire = evict

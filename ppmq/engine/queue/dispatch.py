@@ -79,6 +79,7 @@ class QueueDispatcher:
         self._available: OrderedDict[Consumer, None] = OrderedDict()
         # By key, these newer versions wait until the older one is settled.
         self._held_back: dict[str, tuple[Lane, int]] = {}
+        self._large_offset = 0  # This message fits in no small delivery, so it is not loaded again for one.
 
     def add(self, consumer: Consumer) -> None:
         self.consumers[consumer] = None
@@ -262,6 +263,9 @@ class QueueDispatcher:
     def _fill_one(self, delivery: Delivery, number: int, lane: Lane, position: int) -> None:
         queue, consumer = self._queue, delivery.consumer
         worker, reference = consumer.worker, queue.store.reference(number, position)
+        if delivery.small and reference.offset == self._large_offset:
+            delivery.room = 0
+            return
         offset, record = reference.offset, queue.log.record(reference.offset)
         key, (page, mask) = record.key(offset), single(position)
         queue.context.effort += effort.KEYED_MESSAGE
@@ -276,6 +280,8 @@ class QueueDispatcher:
                 earlier[0].unreserve(*single(earlier[1]))
             lane.reserve(page, mask)
             self._held_back[key] = (lane, position)
+        elif delivery.small and record.count == 1 and len(record.stored) > _SMALL_DELIVERY_BYTES:
+            self._large_offset, delivery.room = offset, 0
         elif delivery.small and delivery.size_bytes + len(record.line(offset)) > _SMALL_DELIVERY_BYTES:
             delivery.room = 0
         elif reference.possible_poison and worker.held:
