@@ -40,6 +40,13 @@ groups:
         annotations:
           summary: "{{ $labels.subscriber }} has work on {{ $labels.topic }}, and acknowledges none"
 
+      - alert: PpmqQueueFailing
+        expr: ppmq_queue_failing == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Most attempts of {{ $labels.subscriber }} on {{ $labels.topic }} fail"
+
       - alert: PpmqSubscriberDown
         expr: ppmq_subscriber_down == 1
         for: 5m

@@ -9,7 +9,7 @@ import click
 from msgspec import convert
 
 from ppmq.cli import printing, targets
-from ppmq.cli.options import endpoint_options, json_option, reach
+from ppmq.cli.options import endpoint_options, json_option, printable, reach
 from ppmq.cli.progress import working
 from ppmq.cli.tables import Figure, Row, age, counted, moment, show, table
 from ppmq.cli.targets import Verb, queue_arguments, yes_option
@@ -20,9 +20,10 @@ from ppmq.client.sync.client import Client
 
 _LISTING_LIMIT = 1000
 _SHOWN_CHARACTERS = 60
+_SHOWN_DETAILS = 3
 _JSON_FIELDS = (
     *("topic", "offset", "time", "key", "payload", "priority", "attempt", "due", "reason", "expires"),
-    *("route_key", "tags", "idempotency_key", "retain", "publisher"),
+    *("route_key", "tags", "idempotency_key", "retain", "publisher", "detail"),
 )
 
 Fields = dict[str, Any]
@@ -197,9 +198,18 @@ def _list(
                     printing.as_json(StoredMessage(topic, convert(message, WireMessage)), _JSON_FIELDS)
                 )
         else:
-            _show_table(command, [_row(command, message) for message in islice(messages, limit)])
+            details: dict[str, int] = {}  # Each traceback has the offset of its first message.
+            _show_table(command, [_row(command, _noted(m, details)) for m in islice(messages, limit)])
+            for detail, offset in islice(details.items(), _SHOWN_DETAILS if command == "DEAD" else 0):
+                click.echo("\n  ".join([f"\nOffset {offset}:", *map(printable, detail.split("\n"))]))
         if next(messages, None):
             click.echo("There are more; raise --limit.", err=True)
+
+
+def _noted(message: Fields, details: dict[str, int]) -> Fields:
+    if "Detail" in message:
+        details.setdefault(message["Detail"], message["Offset"])
+    return message
 
 
 def _show_table(command: str, rows: list[Row]) -> None:

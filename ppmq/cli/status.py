@@ -149,6 +149,8 @@ def _queues(name: str, topic: Stats, earlier: Stats | None, elapsed_s: float) ->
         before = earlier["subscribers"].get(subscriber, queue) if earlier else queue
         rates = (max(0, queue[counter] - before[counter]) / elapsed_s for counter in ("enqueued", "acked"))
         notes = [*queue["trouble"], *(f"{reason}: {count:,}" for reason, count in queue["drops"].items())]
+        if failed := queue.get("failed"):  # An older daemon does not count them.
+            notes.append(f"failed: {failed:,}")
         if queue["routes"] != ["#"] and not queue["orphaned"]:
             notes.append(f"routes: {' '.join(queue['routes']) or 'none'}")
         style = Alarming if queue["trouble"] else str

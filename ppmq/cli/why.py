@@ -87,3 +87,5 @@ def _details(message: Fields) -> Iterator[str]:
         yield f"DeadTTL drops it {moment(message['due'])}"
     if "expires" in message:
         yield f"expires {moment(message['expires'])}"
+    if "detail" in message:
+        yield from message["detail"].split("\n")

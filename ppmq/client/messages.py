@@ -179,6 +179,7 @@ class Fields(Struct, rename="pascal", gc=False):
     time: str | None = None
     due: str | None = None
     reason: str | None = None
+    detail: str | None = None
 
 
 class StoredMessage:
@@ -261,6 +262,11 @@ class StoredMessage:
     def reason(self) -> str | None:
         """This says why the message became a dead letter."""
         return self._fields.reason
+
+    @property
+    def detail(self) -> str | None:
+        """This is the traceback that came with the reason."""
+        return self._fields.detail
 
 
 def _instant(text: str | None) -> datetime | None:

@@ -32,6 +32,9 @@ _HELP = {
     "queue_replaced_total": "Messages that a newer one with their key replaced.",
     "queue_expired_total": "Messages that expired.",
     "queue_dropped_total": "Messages that were given up, by reason.",
+    "queue_failed_total": "Attempts that ended without an ack.",
+    "queue_failing": "1 while a queue's recent attempts mostly fail.",
+    "queue_dropping": "1 while a queue has lately dropped messages for lack of room.",
     "queue_oldest_age_seconds": "Time since the oldest ready or in-flight message was published, or 0.",
     "queue_workers": "Connections that a queue delivers to.",
     "queue_max_messages": "The topic's MaxQueued.",
@@ -182,6 +185,8 @@ def _of_queue(labels: dict[str, str], queue: Stats) -> Iterator[Sample]:
     # With a 0 to start from, Prometheus's increase() sees the first drop.
     for reason, count in (dict.fromkeys(_DROPS, 0) | queue["drops"]).items():
         yield "queue_dropped_total", labels | {"reason": reason}, count
+    yield "queue_failed_total", labels, queue["failed"]
+    yield from ((f"queue_{code}", labels, code in queue["trouble"]) for code in ("failing", "dropping"))
     yield "queue_oldest_age_seconds", labels, queue["oldest"] or 0
     yield "queue_workers", labels, queue["consumers"]
     yield "queue_max_messages", labels, queue["max_queued"]

@@ -65,6 +65,7 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     delay: str | None = None
     default_delay: str | None = None
     reason: str | None = None
+    detail: str | None = None
     dead: bool = False
     limit: Int64 | None = None
     after: str | None = None

@@ -8,6 +8,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SECOND_NS = 1_000_000_000
 # A frame may have this many acks however low FrameMessages is: their sender would not hear of a refusal.
 ASSURED_ACKS = 10_000
+DETAIL_CHARACTERS = 4000  # Of a longer `detail` the end is kept, where a traceback names its cause.
 
 # The config reader knows a setting's spelling ("5m", "2GiB") by these marks.
 Duration = Annotated[int, Meta(ge=0, title="duration")]

@@ -1,5 +1,6 @@
 """These test `ppmq worker` and `ppmq sub --exec`. tests/client/worker has what all workers share."""
 
+import json
 import os
 import signal
 import subprocess
@@ -124,3 +125,19 @@ def test_a_program_that_cannot_start_ends_the_worker_and_costs_no_attempt(serve,
     done = daemon.run(*SUB, "--idle", "1s", "--exec", script)
     assert (done.returncode, b"#!/bin/sh" in done.stderr) == (1, True)
     assert daemon.counts()["ready"] == 2
+
+
+def test_dead_and_why_show_the_traceback_of_a_handler(serve, workers):
+    daemon = serve(topic={"MaxAttempts": 1})
+    workers.write("""
+        @ppmq.Worker("t", "s")
+        def handle(job):
+            raise ValueError(job.payload)
+    """)
+    daemon.connect().publish("\x1b[2J")
+    workers.start(daemon)
+    until(daemon, dead=1)
+    for words in (["dead", "t"], ["why", "t", "--offset", "1"]):
+        shown = daemon.run(*words).stdout.decode()
+        assert ("raise ValueError(job.payload)" in shown, "\x1b" in shown) == (True, False), shown
+    assert json.loads(daemon.run("dead", "t", "--json").stdout)["detail"].startswith("Traceback")

@@ -20,6 +20,18 @@ tests:
           - exp_labels: {severity: critical, topic: t, subscriber: stuck}
             exp_annotations: {summary: "stuck has work on t, and acknowledges none"}
 
+  - name: a queue that goes on failing alerts, and one that recovers does not
+    interval: 1m
+    input_series:
+      - {series: 'ppmq_queue_failing{topic="t",subscriber="broken"}', values: 1+0x10}
+      - {series: 'ppmq_queue_failing{topic="t",subscriber="flaky"}', values: 1 1 0 1 1 1 1}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: PpmqQueueFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t, subscriber: broken}
+            exp_annotations: {summary: Most attempts of broken on t fail}
+
   - name: dead letters do not fill a queue, and a purge is no loss
     interval: 1m
     input_series:

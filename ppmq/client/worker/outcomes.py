@@ -5,6 +5,7 @@ import traceback
 from typing import Literal, NamedTuple
 
 from ppmq.client.worker.job import Reject, Retry
+from ppmq.protocol.limits import DETAIL_CHARACTERS
 
 _REASON_CHARACTERS = 1000
 
@@ -21,6 +22,7 @@ class Failed(NamedTuple):
     not_an_attempt_reason: Literal["cannot start", "terminated"] | None = (
         None  # This is set if the message may not be the cause of the failure.
     )
+    detail: str | None = None  # This traceback goes with the reason.
 
 
 Outcome = Returned | Failed
@@ -53,7 +55,11 @@ def raised(error: BaseException) -> Failed:
     while frames and frames[0].filename.startswith(__file__.removesuffix("outcomes.py")):
         del frames[0]
     summary = f"{type(error).__name__} was raised\n{''.join(frames.format())}".rstrip()
-    return Failed(summary, _sendable("".join(traceback.format_exception_only(error)).strip()))
+    reason = "".join(traceback.format_exception_only(error)).strip()
+    whole = traceback.TracebackException.from_exception(error)
+    whole.stack = frames
+    detail = "".join(whole.format()).rstrip()[-DETAIL_CHARACTERS:]
+    return Failed(summary, _sendable(reason), detail=_sendable(detail, DETAIL_CHARACTERS))
 
 
 def describe_exit(status: int) -> str:
@@ -63,5 +69,5 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _sendable(text: str) -> str:
-    return text[:_REASON_CHARACTERS].encode(errors="backslashreplace").decode()
+def _sendable(text: str, characters: int = _REASON_CHARACTERS) -> str:
+    return text[:characters].encode(errors="backslashreplace").decode()

@@ -252,7 +252,9 @@ class Supervisor:
         log.warning("%s %s attempt %d: %s", describe_job(job), verdict, job.attempt, outcome.summary)
         if held.connection is not None:  # Without its connection, the message may be another worker's by now.
             which = {"topic": job.topic, "epoch": job.epoch, "keys": [job.offset]}
-            self._daemon.send(command="NACK", reason=outcome.reason, **which, **following)
+            self._daemon.send(
+                command="NACK", reason=outcome.reason, detail=outcome.detail, **which, **following
+            )
 
     def _ack(self, job: Job) -> None:
         self._daemon.send(topic=job.topic, epoch=job.epoch, acks=[job.offset])

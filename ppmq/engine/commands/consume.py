@@ -7,7 +7,7 @@ from ppmq.engine.queue.queue import Queue
 from ppmq.engine.queue.retries import Failure
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Ack
-from ppmq.protocol.limits import SECOND_NS
+from ppmq.protocol.limits import DETAIL_CHARACTERS, SECOND_NS
 
 _REASON_CHARACTERS = 1000
 _RESEND_NS = 30 * SECOND_NS
@@ -39,11 +39,13 @@ def nack(request: Request) -> Step:
     if delay_ns is None and not queue.topic_settings.retry_delays_ns:
         delay_ns = default_ns
     reason = (request.frame.reason or "nack")[:_REASON_CHARACTERS]
+    detail = (request.frame.detail or "")[-DETAIL_CHARACTERS:] or None
+    failure = Failure(reason, delay_ns, request.frame.dead, detail=detail)
 
     def step() -> Reply:
         found = _own_in_flight(request, queue)
         for sent, offsets in found.items():
-            queue.retries.fail(sent, offsets, Failure(reason, delay_ns, request.frame.dead))
+            queue.retries.fail(sent, offsets, failure)
         if queue.retries.is_behind():
             request.is_unfinished = queue.retries.is_behind
         return {"count": sum(map(len, found.values()))}

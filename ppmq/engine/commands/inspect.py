@@ -108,6 +108,8 @@ def _shown(queue: Queue, reference: Reference) -> bytes:
     if reference.attempts:
         # A dead letter shows the attempt that failed last, and any other message its next one.
         fields |= {"Attempt": reference.attempts + (reference.lane <= DELAYED), "Reason": reference.reason}
+    if reference.detail:
+        fields["Detail"] = reference.detail
     if reference.lane == DELAYED:
         fields["Due"] = format_instant(reference.due_ns)
     line = record.line(reference.offset)

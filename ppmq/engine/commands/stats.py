@@ -141,6 +141,7 @@ class _Collector:
             "expired": store.state.expired,
             "dropped": sum(store.state.drops.values()),
             "drops": dict(store.state.drops),
+            "failed": store.state.failed,
             "routes": () if queue.orphaned else queue.routes,
             "consumers": len(queue.dispatcher.consumers),
             "orphaned": queue.orphaned,

@@ -78,6 +78,8 @@ def _described(queue: Queue, reference: Reference) -> Reply:
     }
     if reference.reason:
         message["reason"] = reference.reason
+    if reference.detail:
+        message["detail"] = reference.detail
     for field, at_ns in (("due", reference.due_ns), ("expires", reference.expires_ns)):
         if at_ns:
             message[field] = format_instant(at_ns)

@@ -18,6 +18,7 @@ from ppmq.engine.queue.dispatch import QueueDispatcher
 from ppmq.engine.queue.in_flight import Consumer, InFlightBatch, InFlightTable
 from ppmq.engine.queue.overflow import drop_excess
 from ppmq.engine.queue.queue_store import DELAYED, EXPIRED, QueueStore, Reference, fresh_lane
+from ppmq.engine.queue.recent_losses import RecentLosses
 from ppmq.engine.queue.retries import Retries
 from ppmq.protocol.addresses import matches
 from ppmq.protocol.frames import Ack, Message
@@ -56,7 +57,8 @@ class Queue:
         self.store = QueueStore(self.context, queue_id, log, self)
         self.dispatcher = QueueDispatcher(self)
         self.in_flight = InFlightTable(self.dispatcher.settled)
-        self.retries = Retries(self.context, self.store, self.in_flight, self._current_settings)
+        self.losses = RecentLosses(self.context, self.store.state)
+        self.retries = Retries(self.context, self.store, self.in_flight, self.losses, self._current_settings)
 
     def wants(self, route_key: str | None) -> bool:
         return "#" in self.routes or any(matches(route, route_key or "") for route in self.routes)
@@ -86,7 +88,9 @@ class Queue:
 
     def redrive(self, reference: Reference) -> None:
         lane = fresh_lane(reference.priority)
-        self.store.move(reference, lane=lane, due_ns=0, attempts=0, possible_poison=False, reason=None)
+        self.store.move(
+            reference, lane=lane, due_ns=0, attempts=0, possible_poison=False, reason=None, detail=None
+        )
 
     def close(self) -> None:
         self.store.close()
@@ -104,6 +108,7 @@ class Queue:
         if by_offset := self.in_flight.by_offset:
             for offset in by_offset.keys() & offsets:
                 self.in_flight.remove(by_offset[offset], (offset,))
+        self.losses.note_drops(len(offsets), reason)
         self.services.on_drop(self.topic_settings.name, self.subscriber.name, reason, offsets)
         if self.on_drop:
             self.on_drop()

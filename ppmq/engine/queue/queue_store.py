@@ -50,6 +50,7 @@ class Reference(Struct, array_like=True, gc=False):
     possible_poison: bool = False  # A worker was lost while it held this message, so it is retried alone.
     reason: str | None = None
     line: bytes | None = None  # This is a copy of a small message that has replaced an older version.
+    detail: str | None = None  # The NACK that gave the reason had this traceback.
 
     def has_metadata(self) -> bool:
         return bool(self.position != self.offset or self.lane >= DELAYED or self.expires_ns or self.attempts)
@@ -80,6 +81,7 @@ class QueueState(Struct, array_like=True):
     timers: TimerState | None = None
     paused: bool = False
     size_bytes: int = 0  # Only an MQTT session's queue counts its bytes.
+    failed: int = 0  # This many attempts have ended without an ack.
 
 
 class QueueOwner(Protocol):

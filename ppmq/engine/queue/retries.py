@@ -11,6 +11,7 @@ from ppmq.engine.core.context import Context, SlicedWork
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.queue.in_flight import Consumer, InFlightBatch, InFlightTable
 from ppmq.engine.queue.queue_store import DEAD, DELAYED, QueueStore, Reference, retry_lane
+from ppmq.engine.queue.recent_losses import RecentLosses
 
 _TIMEOUT_SLACK_NS = 10_000_000
 
@@ -23,6 +24,7 @@ class Failure(Struct, frozen=True):
     dead: bool = False  # The worker asks for no further attempt.
     worker_lost: bool = False  # The worker died or fell silent, and may never have begun the message.
     alone: bool = False  # That worker held only this message, which alone can then be to blame.
+    detail: str | None = None  # This is a traceback, or the like.
 
 
 class Retries:
@@ -33,10 +35,11 @@ class Retries:
         context: Context,
         store: QueueStore,
         in_flight: InFlightTable,
+        losses: RecentLosses,
         topic_settings: Callable[[], TopicSettings],
     ) -> None:
         self._context, self._store, self._in_flight = context, store, in_flight
-        self._topic_settings = topic_settings
+        self._losses, self._topic_settings = losses, topic_settings
         self._returning: deque[tuple[InFlightBatch, Failure | None]] | None = None
 
     def is_behind(self) -> bool:
@@ -91,6 +94,10 @@ class Retries:
         live = [offset for offset in offsets if offset not in superseded]
         self._in_flight.remove(sent, offsets)
         self._context.effort += effort.QUEUE_PAGE + effort.TIMED_MESSAGE * len(live)
+        if failure and offsets:
+            self._losses.count_failures(len(offsets))
+            store.mark_dirty()
+            self._context.effort += len(failure.detail or "") * len(live) // effort.BYTES_A_UNIT
         for reference in map(sent.reference, live):
             if failure:
                 self._retry(reference, failure)
@@ -113,4 +120,5 @@ class Retries:
             attempts=attempts,
             possible_poison=failure.worker_lost and settings.max_attempts is not None,
             reason=failure.reason,
+            detail=failure.detail,
         )

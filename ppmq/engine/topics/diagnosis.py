@@ -43,6 +43,10 @@ def troubles(queue: Queue, dial_errors: Mapping[str, str]) -> dict[str, str]:
             else "publishes are refused"
         )
         found["full"] = f"full at MaxQueued ({limit:,}), so {fate}"
+    if failing := queue.losses.failing():
+        found["failing"] = "{:,} of its last {:,} attempts failed".format(*failing)
+    if count := queue.losses.dropped():
+        found["dropping"] = f"dropped {count:,} {'message' if count == 1 else 'messages'} for lack of room"
     if count := queue.store.count(DEAD):
         found["dead"] = f"{count:,} dead {'letter' if count == 1 else 'letters'}"
     return found
