@@ -21,7 +21,7 @@ from ppmq.protocol.frames import Frame
 
 _OTHER_TOPICS = 1000  # Topics without a subscriber are added to a reply until it has this many.
 _LISTED_MESSAGES = 20
-_SCRIPTS = ("status.js",)
+_SCRIPTS = ("elements.js", "figures.js", "charts.js", "tables.js", "overview.js", "queue.js", "status.js")
 # Only our own page can send this header, since we allow it to no other origin.
 _OWN_PAGE = "X-Ppmq-Page"
 

@@ -1,4 +1,5 @@
 import threading
+from contextlib import closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.browser import browser as browser
+from tests.relay import Relay
 from tests.rig import eventually, unused_port
 
 pytest.importorskip("aiohttp")
@@ -50,3 +52,19 @@ def test_the_page_follows_a_topic_and_recovers_or_says_what_it_lost(serve, brows
 
     browser.get(f"{origin}/follow.html?topic=private&daemon=ws://{http['Listen']}/ws")
     eventually(lambda: "may not read" in texts("#state")[0])
+
+
+def test_the_page_notices_a_silent_cut_and_catches_up(serve, browser, origin):
+    def text(selector):
+        return browser.find_element("css selector", selector).text
+
+    http = {"Listen": f"127.0.0.1:{(port := unused_port())}", "Origins": [origin]}
+    daemon = serve({"History": {"Size": 3}}, Http=http, Anonymous={"Subscribe": ["t/#"]})
+    with closing(Relay(port)) as relay:
+        browser.get(f"{origin}/follow.html?topic=t&daemon=ws://127.0.0.1:{relay.port}/ws")
+        eventually(lambda: text("#state") == "live")
+        relay.flowing.clear()
+        daemon.connect().publish("missed")
+        eventually(lambda: text("#state") == "reconnecting")
+        relay.flowing.set()
+        eventually(lambda: text("#state") == "live" and text("ol").count("missed") == 1)
