@@ -87,6 +87,25 @@ def test_a_pass_of_the_loop_decodes_a_bounded_part_of_the_networks_input_and_los
     assert max(passes) <= 6
 
 
+def test_frames_are_not_decoded_faster_than_the_engine_finishes_them(in_process, monkeypatch):
+    def handle(client, frame, frame_bytes):
+        begun.append(frame_bytes)
+        while frame.messages and not may_finish:
+            yield
+        return {}
+
+    rig, begun, may_finish = in_process(one_queue()), [], False
+    monkeypatch.setattr(rig.engine_loop.engine, "handle", handle)
+    crowd = [rig.connect() for _ in range(30)]
+    for client in crowd:
+        client.send(id=1, topic="t", messages=[{"Payload": "x" * 200_000}])
+    rig.settle()
+    assert rig.connect().ok()
+    assert sum(begun) < 1.5 * MIB
+    may_finish = True
+    assert all(client.read()["ok"] for client in crowd)
+
+
 def all_pages(client, reply, command):
     offsets = []
     while True:

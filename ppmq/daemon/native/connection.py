@@ -52,7 +52,17 @@ IDLE, EXHAUSTED, FRESH, PENDING = Input
 
 
 class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
-    __slots__ = ("_client", "_fd", "_framer", "_info", "_input", "_login", "_reply_reserved", "_requests")
+    __slots__ = (
+        "_client",
+        "_fd",
+        "_framer",
+        "_info",
+        "_input",
+        "_login",
+        "_reply_reserved",
+        "_requests",
+        "_unfinished_bytes",
+    )
 
     TURN_BYTES = _TURN_BYTES
 
@@ -66,6 +76,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         self._requests = RequestStream(self._client, self._login, shared.refusals)
         self._fd: int | None = None  # Only a Unix socket has no layers, and so may be read directly.
         self._input = PENDING
+        self._unfinished_bytes = 0
 
     # The transport calls these.
 
@@ -158,7 +169,10 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             if requests.deferred and not self._client.consumes:
                 self._client.consumes = framer.holds(_ACKS)
             if self._input is PENDING and self._may_resume() and requests.resume(engine):
-                taken_bytes = self._take_frames(engine) if self._state < FAILED else 0
+                self._count_unfinished()
+                if self._state < FAILED and self._budget.may_decode(self, framer.buffered_bytes):
+                    taken_bytes = self._take_frames(engine)
+                    self._count_unfinished()
         except BadFrame as fault:
             self._fail(fault)
         if self._state is not READING and self._is_finished():
@@ -269,6 +283,11 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         """A command that waits for room for its reply is not tried again until there is some."""
         return not self._requests.needs_reply_room or self._reserve_reply(True)
 
+    def _count_unfinished(self) -> None:
+        if (size_bytes := self._requests.unfinished_bytes()) != self._unfinished_bytes:
+            self._unfinished_bytes = size_bytes
+            self._budget.hold_unfinished(self, size_bytes)
+
     def _count_replies(self) -> None:
         requests = self._requests
         self._hold_output(len(requests.held) + (_LARGE_REPLY_BYTES if requests.is_running() else 0))
@@ -276,6 +295,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
     def _adjust_flow(self) -> None:
         """Decide whether to close, to read, or to ask for another turn, and tell the budget what is held."""
         requests, buffered_bytes = self._requests, self._framer.buffered_bytes
+        self._count_unfinished()
         if self._is_finished():
             self._framer = Framer(self._limits)
             self._finish()
@@ -295,7 +315,9 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             elif requests.needs_reply_room:
                 if self._budget.may_use_spare_output(self, self._prefetch):
                     self._engine_loop.activate(self)
-            elif requests.is_running() or self._may_reply():
+            elif requests.is_running() or (
+                self._may_reply() and self._budget.may_decode(self, buffered_bytes)
+            ):
                 self._engine_loop.activate(self)
         self._time_half_sent(self._input is EXHAUSTED and buffered_bytes > 0)
 

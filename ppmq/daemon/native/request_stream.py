@@ -34,6 +34,7 @@ class RequestStream:
         # The deferred frame is not tried before this time, since each try checks all of its messages again.
         self._retry_s = 0.0
         self._running: tuple[FrameId | None, LongReply] | None = None
+        self._running_bytes = 0
         # This is set while a command, whether postponed or running, waits for room for a large reply.
         self.needs_reply_room = False
         self._postponed: tuple[Frame, int] | None = None
@@ -43,6 +44,10 @@ class RequestStream:
     def is_running(self) -> bool:
         """Return whether a long or postponed command, or a login, is under way. Later frames wait for it."""
         return bool(self._running or self._auth or self._postponed)
+
+    def unfinished_bytes(self) -> int:
+        """Return the size of the frame that is running or postponed, or 0."""
+        return self._running_bytes if self._running else self._postponed[1] if self._postponed else 0
 
     def take(self, engine: Engine | None, frame: Frame, frame_bytes: int) -> bool:
         """Handle a frame, and return whether the next may follow.
@@ -81,7 +86,7 @@ class RequestStream:
             if frame.id is not None:
                 self._hold({"id": frame.id, "ok": True, **reply})
             return True
-        self._running = (self._held_ids.pop(), reply)
+        self._running, self._running_bytes = (self._held_ids.pop(), reply), frame_bytes
         return self.resume(engine)
 
     def resume(self, engine: Engine | None) -> bool:

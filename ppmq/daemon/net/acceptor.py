@@ -15,7 +15,7 @@ from ppmq.daemon.net import descriptors
 from ppmq.daemon.net.connection_limits import ConnectionLimits
 from ppmq.protocol.errors import Code
 
-_AT_A_TIME = 64
+_AT_A_TIME = 256
 _PAUSE_S = 0.1
 _CAUSE = "the daemon has no file descriptor to spare; raise its limit (ulimit -n, or LimitNOFILE)"
 

@@ -14,6 +14,7 @@ from ppmq.daemon import memory
 from ppmq.protocol.limits import KIB, Limits
 
 ALLOWANCE_BYTES = 16 * KIB  # Any connection may hold this much input, however much the others hold.
+_LITTLE_BYTES = 2 * KIB
 _TIGHT_TICKS = 60
 _WORKER_TICKS = 5  # A worker that stalls is closed only after this many seconds, since its jobs run again.
 
@@ -61,6 +62,7 @@ class BufferBudget:
         self._reading = _Pool()  # These hold more input than their allowance.
         self._deferred = _Pool()
         self._small = _Pool()  # These are in one of the two above too, with little.
+        self._unfinished = _Pool()  # The engine is still at work on frames of these, which it has decoded.
         self._writing = _Pool()
         self._prefetched = _Pool()
         # This has the progress of each holder at the last tick, and for how many ticks it has not changed.
@@ -74,6 +76,7 @@ class BufferBudget:
         self._limits = limits
         self._limit_bytes = limit_bytes = limits.buffered_bytes
         self._writing.limit_bytes = limit_bytes // 4
+        self._unfinished.limit_bytes = limit_bytes // 32  # A decoded frame takes many times its size.
         self._prefetched.limit_bytes = self._small.limit_bytes = limit_bytes // 8
         self._reading.limit_bytes = max(0, limit_bytes - limit_bytes // 4 - limits.frame_bytes)
         if memory_bytes := memory.limit_bytes():
@@ -113,6 +116,19 @@ class BufferBudget:
             if was_full != self.is_full_of_deferred():
                 self._reading.wake_waiting()
                 self._small.wake_waiting()
+
+    def hold_unfinished(self, holder: Holder, size_bytes: int) -> None:
+        pool = self._unfinished
+        if pool.hold(holder, size_bytes) > size_bytes and pool.total_bytes < pool.limit_bytes:
+            pool.wake_waiting()
+
+    def may_decode(self, holder: Holder, size_bytes: int) -> bool:
+        """Return whether this much input may be handled now. After a no, the holder is woken later."""
+        pool = self._unfinished
+        if pool.total_bytes < pool.limit_bytes or size_bytes < _LITTLE_BYTES:
+            return True
+        pool.waiting[holder] = None
+        return False
 
     def hold_output(self, holder: Holder, size_bytes: int, prefetch: bool = False) -> None:
         for pool in (self._writing, self._prefetched):
@@ -170,6 +186,8 @@ class BufferBudget:
         for pool in (self._reading, self._small, self._writing, self._prefetched):
             pool.waiting.pop(holder, None)
         self._suspended.discard(holder)
+        self._unfinished.waiting.pop(holder, None)
+        self.hold_unfinished(holder, 0)
         self.hold_input(holder, 0)
         self.hold_deferred(holder, 0)
         self.hold_output(holder, 0)
