@@ -35,7 +35,9 @@ def check_sessions(audit: Audit) -> None:
             audit.check(audit.reader.get(keys.SESSIONS + client_id), "it is missing, but has a subscription")
             decoded(stored, Subscription, f"its subscription to {named(wanted)}")
     numbers, found = range(state.unrouted_from, state.unrouted_to), 0
-    for key, stored in audit.items(keys.UNROUTED):
+    half_done = audit.load(keys.UNROUTED, list[Run], "the step of routing that is half done", [])
+    audit.check(bool(half_done) == bool(state.routed_to), "a step of routing lacks its messages or its place")
+    for key, stored in (pair for pair in audit.items(keys.UNROUTED) if pair[0]):
         with audit.within(f"run {keys.number(key)} of the messages that wait to be routed"):
             found += audit.check(keys.number(key) in numbers, "it would never be routed")
             audit.check(decoded(stored, Run, "it").messages, "it is empty")

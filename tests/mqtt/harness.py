@@ -46,13 +46,14 @@ class Listener:
 
 
 class Broker(EngineHarness):
-    def __init__(self, **limits):
+    def __init__(self, config=None, **limits):
         settings = Settings(
             "unused.sock",
             "mem",
             mqtt=(MqttSettings("127.0.0.1:1883"),),
             anonymous=Rights(publish=("#",), subscribe=("#",)),
             limits=Limits(**limits),
+            **(config or {}),
         )
         super().__init__(settings, clock=HandClock())
 
@@ -74,11 +75,11 @@ class Broker(EngineHarness):
             self.sessions.subscribe(listener.session, filter, Subscription(qos), filter != SHARED)
         return listener
 
-    def send(self, name, *payloads, qos=1, **fields):
+    def send(self, name, *payloads, qos=1, publisher="publisher", **fields):
         """In the current turn."""
         self.clock.tick(0.001)
         messages = [Message(payload=payload, route_key=name, **fields) for payload in payloads]
-        options = PublishOptions(mqtt=MqttOrigin(ANONYMOUS, "publisher", qos))
+        options = PublishOptions(mqtt=MqttOrigin(ANONYMOUS, publisher, qos))
         self.sessions.ingress.publish(BUILT_IN_TOPIC, make_batch(messages, options))
 
     def totals(self):

@@ -7,7 +7,7 @@ import pytest
 
 from ppmq.backup.verifying import verify
 from ppmq.engine.core.context import SLICE
-from ppmq.engine.mqtt_sessions import queue_cache, router
+from ppmq.engine.mqtt_sessions import dispatch, queue_cache, router
 from ppmq.engine.mqtt_sessions.session import FOREVER_S, Subscription
 from ppmq.protocol.limits import MIB
 from tests.mqtt.harness import SHARED, Broker
@@ -131,7 +131,7 @@ def test_a_crowd_is_served_in_slices_and_behind_others():
     crowd, lone = [mq.join(f"d{number}", "all") for number in range(count)], mq.join("lone", "a")
     mq.settle()
     mq.send("all", "1")
-    mq.send("a", "for one")
+    mq.send("a", "for one", publisher="other")
     mq.turn()
     assert lone.heard == ["for one"]
     assert 0 < sum(len(listener.heard) for listener in crowd) <= SLICE
@@ -217,7 +217,10 @@ def test_sessions_that_end_with_an_empty_queue_share_their_commits():
 @pytest.mark.parametrize("seed", range(8))
 def test_qos_2_comes_once_to_each_and_at_most_once_to_a_share_under_churn(seed, monkeypatch):
     monkeypatch.setattr(queue_cache, "_CACHED_QUEUES", 2)
-    monkeypatch.setattr(router, "_TURN_SESSIONS", 2)
+    monkeypatch.setattr(dispatch, "_TURN_SESSIONS", 2)
+    if seed % 2:  # Most steps of routing then take several turns.
+        monkeypatch.setattr(router, "_TURN_EFFORT", 20)
+        monkeypatch.setattr(router, "_FEW_SESSIONS", 0)
     rng, mq, sent = random.Random(seed), Broker(), []
     readers, members = [f"reader{n}" for n in range(4)], [f"member{n}" for n in range(4)]
     got, unreleased, online = {name: [] for name in readers + members}, {}, {}

@@ -32,8 +32,8 @@ SESSIONS = b"P"  # client id: SessionEntry
 SUBSCRIPTIONS = b"Q"  # client id, NUL, filter: Subscription
 ENDED = b"R"  # id of an ended session's queue, while it releases its messages: empty
 RETAINED_COUNTS = b"S"  # user: how many retained messages came from that user by MQTT
-UNROUTED = b"Y"  # number: Run, messages that have yet to enter the sessions' queues
 RECEIPTS = b"T"  # topic id, user, NUL, receipt: StoredReceipt
+UNROUTED = b"Y"  # number: Run, which has yet to enter the sessions' queues. Alone: the runs under way
 
 SCANNED: tuple[bytes, ...] = (TOPICS, QUEUES, SUBSCRIBERS, TRANSACTIONS, TRASH, TOPIC_TIMERS, RETAINING)
 SCANNED += (TTL_TIMERS, SESSIONS, SUBSCRIPTIONS, ENDED, RECEIPTS)

@@ -70,7 +70,7 @@ class Sessions:
     def before_commit(self) -> None:
         """Give out packet ids, so that the turn's commit covers them."""
         if self.by_id or self.router.unrouted:
-            self.router.fill_connections()
+            self.router.before_commit()
             for session in self.router.queues.evict_idle():
                 self._set_timer(session)
             self._context.dispatchers[self] = None

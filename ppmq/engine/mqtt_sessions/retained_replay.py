@@ -34,10 +34,12 @@ def next_values(
     limit: int,
     limit_bytes: int,
     may_read: Callable[[str], bool],
-) -> tuple[list[tuple[SessionMessage, int]], Address | None]:
-    """Return some values, each with its QoS, and the address after which to go on, or None at the end."""
+) -> tuple[list[tuple[SessionMessage, int]], Address | None, int]:
+    """Return some values, each with its QoS; the address after which to go on, or None at the end; and how
+    many values were looked at.
+    """
     found: list[tuple[SessionMessage, int]] = []
-    size_bytes, now_ns = 0, context.wall.now_ns()
+    seen, size_bytes, now_ns = 0, 0, context.wall.now_ns()
     since, now = format_instant(entry.subscribed_ns.get(filter, now_ns)), format_instant(now_ns)
     for seen, value in enumerate(_values(context, filter, entry.pending_replays[filter])):
         name = address(value.topic, value.route_key)
@@ -49,8 +51,8 @@ def next_values(
                 found.append((SessionMessage(name, *fields), value.qos))
         size_bytes += len(value.line or b"")
         if len(found) == limit or seen == SLICE or size_bytes >= min(limit_bytes, _SLICE_BYTES):
-            return found, (value.topic, value.route_key)
-    return found, None
+            return found, (value.topic, value.route_key), seen
+    return found, None, seen
 
 
 def _values(context: Context, filter: str, after: Address | None) -> Iterator[retained.RetainedValue]:

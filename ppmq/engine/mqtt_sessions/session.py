@@ -54,7 +54,7 @@ def packet_bytes(messages: Sequence[SessionMessage]) -> int:
     size_bytes = sum([len(message.payload) + len(message.name) for message in messages]) + 64 * len(messages)
     for tags in [message.tags for message in messages if message.tags]:
         size_bytes += sum(map(len, tags)) + sum(map(len, tags.values())) + 128 * (len(tags) + 2)
-    return size_bytes + 256 * len([message for message in messages if message.expires_ns])
+    return size_bytes + 1024 * len([message for message in messages if message.expires_ns])
 
 
 class MqttSink(Protocol):
@@ -63,7 +63,7 @@ class MqttSink(Protocol):
     window: int  # This many messages may be in flight.
 
     def has_room(self) -> bool:
-        """Say whether it takes more. After a no, `SessionRouter.wake` is called once there is room."""
+        """Say whether it takes more. After a no, `SessionDispatcher.wake` is called once there is room."""
 
     def deliver(
         self, messages: Sequence[SessionMessage], qos: int, packet_ids: Sequence[int], again: bool
@@ -101,6 +101,7 @@ class Session:
         "behind",
         "client_id",
         "entry",
+        "is_ended",
         "queued",
         "resend",
         "sink",
@@ -117,6 +118,7 @@ class Session:
         self.client_id = client_id
         self.entry = entry
         self.stored = stored
+        self.is_ended = False
         self.subscriptions: dict[str, Subscription] = {}
         # These unshared filters have an identifier or Retain As Published, and so change a message's packet.
         self.with_options: FilterTree[str] | None = None
@@ -169,6 +171,7 @@ class Session:
 
     def erase(self) -> None:
         """Its subscriptions must be gone already."""
+        self.is_ended = True
         if self.timer:
             self.timer.cancel()
         if self.stored:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from msgspec import Struct, json, msgpack
 
 from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, spans
 from ppmq.engine.core.context import Context
 from ppmq.engine.log.log import Log
 from ppmq.engine.log.record import RecordCache, encode_lines
@@ -34,6 +34,7 @@ class SessionsState(Struct, array_like=True):
     # These are the numbers of the first run that is still to be routed, and of the next one to be stored.
     unrouted_from: int = 0
     unrouted_to: int = 0
+    routed_to: str = ""  # If a step of routing is half done, the sessions up to this client id have had it.
 
 
 class SessionLog:
@@ -67,6 +68,12 @@ class SessionLog:
         self.log.append_lines([""] * len(messages), lines, False)
         self._note_sizes(first, lines)
         return first
+
+    def holds_all(self, first: int, count: int) -> bool:
+        """Say whether each of these messages is in some queue, so that more queues may take it."""
+        for page, _ in spans(first, count):
+            self.log.free_if_unheld(page, 0)
+        return all(map(self.log.is_queued, range(first, first + count)))
 
     def sizes(self, offsets: Sequence[int]) -> Sequence[int]:
         """Return the sizes of these ascending offsets of one page, which must still be in the log."""
