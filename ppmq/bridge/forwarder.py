@@ -89,8 +89,9 @@ class Forwarder:
         pending.is_settled = True
         if self.held_back:
             self.held_back = None
+            unanswered = set(map(id, self._sent.values()))  # A broker may answer out of order.
             for later in self._pending:
-                if not later.is_settled:
+                if not (later.is_settled or id(later) in unanswered):
                     self._send(later)
         self._acknowledge()
 

@@ -1,13 +1,12 @@
 """This MQTT client sends exactly what a test says. It uses paho's properties, to check our codec."""
 
-import socket
 from collections import namedtuple
 from contextlib import suppress
 
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties, VariableByteIntegers
 
-from tests.rig import PATIENCE_S
+from tests.network_rig import dial
 
 OPEN = {"Publish": ["#"], "Subscribe": ["#"]}
 PUBACK, PUBREC, PUBREL, PUBCOMP, DISCONNECT, AUTH = 0x40, 0x50, 0x62, 0x70, 0xE0, 0xF0
@@ -58,8 +57,8 @@ def _bytes(payload):
 
 
 class Device:
-    def __init__(self, port):
-        self.sock = socket.create_connection(("127.0.0.1", port), PATIENCE_S)
+    def __init__(self, port, context=None):
+        self.sock = dial(port, context)
         self._stream = self.sock.makefile("rb")
         self.send = self.sock.sendall
         self.version = 5
