@@ -1,12 +1,14 @@
-"""Beside Mosquitto with persistence on: QoS 1 from 16 publishers to a lasting session, and idle memory.
+"""Beside Mosquitto with persistence on: QoS 1 from 16 publishers to a lasting session, memory, and syncs.
 
 Both brokers get the same packets from the same client, which does as little as it can. Only ppmq syncs.
+Its syncs under retained readings at QoS 0 are counted with strace.
 """
 
 import argparse
 import getpass
 import json
 import os
+import re
 import resource
 import selectors
 import shutil
@@ -20,6 +22,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PUBLISHERS, WINDOW, PAYLOAD_BYTES, IDLE = 16, 100, 100, 5000
+SENSORS = 100
 
 
 def packet(first_byte: int, body: bytes) -> bytes:
@@ -91,6 +94,25 @@ def idle_bytes(port: int, pid: int) -> float:
         return (resident_bytes() - before) / IDLE
 
 
+def syncs(port: int, pid: int, root: str, seconds: int) -> int:
+    """Count the daemon's syncs while each sensor retains a new reading a second, and a panel follows them."""
+    with ExitStack() as held:
+        panel = held.enter_context(connect(port, "panel", False, f"{root}/#"))
+        sensors = [held.enter_context(connect(port, f"sensor{number}")) for number in range(SENSORS)]
+        command = ["strace", "-f", "-e", "trace=fsync,fdatasync,sync_file_range,msync", "-p", str(pid)]
+        tracer = held.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        assert tracer.stderr
+        assert "attached" in tracer.stderr.readline()
+        started = time.monotonic()
+        for count in range(seconds * SENSORS):
+            time.sleep(max(0, started + count / SENSORS - time.monotonic()))
+            reading = packet(0x31, text(f"{root}/{count % SENSORS}") + b"%d" % count)
+            sensors[count % SENSORS].sendall(reading)
+            assert panel.recv(len(reading))[1:] == reading[1:]
+        tracer.terminate()
+        return len(re.findall(r"sync\w*\(", tracer.stderr.read()))
+
+
 @contextmanager
 def broker(name: str, parent: str | None) -> Iterator[tuple[int, int]]:
     """Its port and pid."""
@@ -102,7 +124,8 @@ def broker(name: str, parent: str | None) -> Iterator[tuple[int, int]]:
             settings = {
                 "ServerSocket": f"{folder}/mq.sock",
                 "DataPath": folder,
-                "Topics": [{"Name": "known"}],
+                "Topics": [{"Name": "known"}, {"Name": "logged", "Subscribers": ["logger"]}],
+                "Subscribers": [{"Name": "logger"}],
                 "Mqtt": {"Listen": f"127.0.0.1:{port}"},
                 "Anonymous": {"Publish": ["#"], "Subscribe": ["#"]},
                 "Limits": {"Connections": 2 * IDLE, "SessionMessages": 10_000_000},
@@ -132,6 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--each", type=int, default=10_000, help="messages from each publisher, up to 65535")
     parser.add_argument("--folder", help="for the data, on the disk to be measured")
+    parser.add_argument("--seconds", type=int, default=60, help="for which the sensors publish, in each case")
     options = parser.parse_args()
     mosquitto = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(
         "install mosquitto"
@@ -146,6 +170,10 @@ def main() -> None:
         for root, kind in (("other", "the built-in topic"), ("known", "a declared topic")):
             ours = rate(port, root, options.each)
             print(f"ppmq, QoS 1, {kind}: {ours:,.0f} messages a second, {ours / theirs:.2f} times Mosquitto")
+    for root, kind in (("other", "the built-in topic"), ("logged", "a topic whose worker is away")):
+        with broker("ppmq", options.folder) as (port, pid):
+            count = syncs(port, pid, root, options.seconds)
+        print(f"ppmq, {SENSORS} sensors that retain at QoS 0, {kind}: {count} syncs in {options.seconds}s")
     print(
         f"{IDLE:,} idle connections with a subscription: "
         f"ppmq {our_bytes / 1024:.1f} KiB each, Mosquitto {their_bytes / 1024:.1f} KiB"

@@ -23,8 +23,8 @@ from ppmq.protocol.frames import Frame
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.storage.interface import Store
 
-LAZY_NS = SECOND_NS // 4  # Lazy writes wait at most this long for a commit that they can share.
-_LAZY_KEYS = 4096  # No more than this many wait, since all clients stand still while they are written.
+_LAZY_KEYS = 4096  # No more lazy writes than this wait, since all clients stand still while they are written.
+_LAZY_BYTES = 4 << 20  # No more than this much of messages waits in memory for a commit.
 _WALL_SLEEP_NS = 10 * SECOND_NS  # The engine sleeps no longer, because the wall clock may be set forward.
 _LATE_NS_A_UNIT = 4000  # For each such time that a timer is late, timers may spend one more unit of effort.
 _DONE = object()
@@ -219,10 +219,11 @@ class Engine:
         context.effort, context.effort_limit = 0, effort.TURN
         if not writes.dirty:
             context.page_caches.trim()
-        if len(writes.pending) >= _LAZY_KEYS:
+        if len(writes.pending) >= _LAZY_KEYS or writes.added_bytes >= _LAZY_BYTES:
             writes.sync_all()
-        elif not (self._lazy_until_ns or writes.is_empty()):
-            self._lazy_until_ns = context.monotonic.now_ns() + LAZY_NS
+        elif not writes.is_empty():
+            until_ns = context.monotonic.now_ns() + writes.wait_ns
+            self._lazy_until_ns = min(self._lazy_until_ns or until_ns, until_ns)
 
 
 def _finish(request: Request, reply: Reply, rest: LongReply | None) -> LongReply:

@@ -26,10 +26,11 @@ def bridge_state_name(client_id: str) -> str:
 class InboundState:
     """Holds the state of a connection's publishes that lasts from turn to turn."""
 
-    __slots__ = ("aliases", "drops_denied", "receive_maximum", "unreleased")
+    __slots__ = ("aliases", "drops_denied", "last_topic", "receive_maximum", "unreleased")
 
     def __init__(self, listener: MqttSettings) -> None:
         self.receive_maximum, self.drops_denied = listener.receive_maximum, listener.when_denied == "drop"
+        self.last_topic = ""  # Its last message went to this topic.
         self.aliases: dict[int, bytes] = {}
         # These packet ids at QoS 2 still count against the Receive Maximum.
         self.unreleased: set[int] = set()
@@ -119,6 +120,7 @@ class Publishing:
             return
         self._acknowledge(qos, packet_ids)
         ingress.publish(self._topic, batch)
+        self._inbound.last_topic = self._topic
 
     def _handle_no_room(self, batch: Batch, packet_ids: list[int], refusal: Refused) -> None:
         """Store as much of a batch as fits. What needs no room still goes to the connected subscribers."""

@@ -78,8 +78,8 @@ class MqttStateMachine:
         taken: list[wire.Packet] = []
         try:
             if sessions and (session := self.session):
-                if sessions.router.unrouted.is_from(session.client_id):
-                    return False  # It may publish no faster than its messages are routed.
+                if self._inbound and sessions.ingress.must_wait(session.client_id, self._inbound.last_topic):
+                    return False
                 taken = self.framer.take(_TURN_PACKETS, connecting.packet_limit_bytes(limits))
                 self._handle_packets(sessions, session, taken)
             elif self.stage is Stage.NEW and self.framer and self.framer.first_byte() != wire.CONNECT:

@@ -7,7 +7,6 @@ from ppmq.engine.core.access import ANONYMOUS
 from ppmq.engine.engine import Engine
 from ppmq.engine.log.batch import MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.session import FOREVER_S, SessionEntry, Subscription
-from ppmq.protocol.addresses import BUILT_IN_TOPIC
 from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import Limits
 from tests.engine.harness import EngineHarness, HandClock
@@ -78,9 +77,10 @@ class Broker(EngineHarness):
     def send(self, name, *payloads, qos=1, publisher="publisher", **fields):
         """In the current turn."""
         self.clock.tick(0.001)
-        messages = [Message(payload=payload, route_key=name, **fields) for payload in payloads]
+        topic, route_key = self.sessions.ingress.resolve(name)
+        messages = [Message(payload=payload, route_key=route_key, **fields) for payload in payloads]
         options = PublishOptions(mqtt=MqttOrigin(ANONYMOUS, publisher, qos))
-        self.sessions.ingress.publish(BUILT_IN_TOPIC, make_batch(messages, options))
+        self.sessions.ingress.publish(topic, make_batch(messages, options))
 
     def totals(self):
         return self.admin.ok(command="STATS")["mqtt"]

@@ -1,11 +1,16 @@
 """The writes that wait for the next commit. They are laid over the store, so the engine reads its own."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from ppmq.engine.core import keys
+from ppmq.protocol.limits import SECOND_NS
 from ppmq.storage.interface import Pair, Store
 from ppmq.storage.overlay import Overlay
+
+_LAZY_NS = SECOND_NS // 4  # Lazy writes wait at most this long for a commit that they can share.
+_DEFERRED_NS = 10 * SECOND_NS  # Those of MQTT's QoS 0 wait this long, which spares flash memory.
 
 
 class Saveable(Protocol):
@@ -14,14 +19,16 @@ class Saveable(Protocol):
 
 
 class WriteBatch:
-    """Every write asks for a sync at the end of its turn, unless it is made inside `with batch.lazy`."""
+    """Every write asks for a sync at the end of its turn, unless it is made inside `lazy` or `deferred`."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pending = Overlay()
         self.dirty: dict[Saveable, None] = {}
         self.needs_sync = False
-        self.lazy = _LazyScope(self)
+        outer: list[bool] = []
+        self.lazy, self.deferred = _LazyScope(self, _LAZY_NS, outer), _LazyScope(self, _DEFERRED_NS, outer)
+        self.wait_ns = _DEFERRED_NS  # The most urgent lazy write since the last commit may wait this long.
         self.commits = 0
         self.added_bytes = 0  # This many bytes of messages were added since the last commit.
         self.freed_bytes = 0  # This many were freed since the store was last told so.
@@ -49,6 +56,10 @@ class WriteBatch:
     def sync_all(self) -> None:
         """Have this turn commit the lazy writes too, because a reply will vouch for them."""
         self.needs_sync = True
+
+    def housekeeping(self) -> AbstractContextManager[None]:
+        """Return a scope for work that a restart would do again. It joins any commit that is put off."""
+        return nullcontext() if self.is_empty() else self.deferred
 
     def is_empty(self) -> bool:
         return not (self.pending or self.dirty)
@@ -88,18 +99,28 @@ class WriteBatch:
             assert not self.needs_sync, "something changed during the write"
             self.pending.clear()
             self.commits += 1
-        self.added_bytes = 0
+        self.added_bytes, self.wait_ns = 0, _DEFERRED_NS
 
 
 class _LazyScope:
-    """A scope for writes that nobody waits for, such as unconfirmed acks. They join a later commit."""
+    """A scope for writes that nobody waits for, such as unconfirmed acks. They join a later commit.
 
-    def __init__(self, batch: WriteBatch) -> None:
-        self._batch = batch
-        self._outer: list[bool] = []
+    The outermost scope says how long they may wait.
+    """
+
+    def __init__(self, batch: WriteBatch, wait_ns: int, outer: list[bool]) -> None:
+        self._batch, self._wait_ns = batch, wait_ns
+        self._outer = outer  # For each open scope, this has whether a sync was asked for before it.
 
     def __enter__(self) -> None:
         self._outer.append(self._batch.needs_sync)
+        self._batch.needs_sync = False
 
     def __exit__(self, *_: object) -> None:
-        self._batch.needs_sync = self._outer.pop()
+        batch, before = self._batch, self._outer.pop()
+        if self._outer:
+            batch.needs_sync |= before
+            return
+        if batch.needs_sync and self._wait_ns < batch.wait_ns:
+            batch.wait_ns = self._wait_ns
+        batch.needs_sync = before

@@ -17,7 +17,7 @@ class History:
         self._context, self._now_ns = context, context.wall.now_ns
         self._log = log
         self._state = log.state
-        self.timer = Timer(context.wall, self.expire)
+        self.timer = Timer(context.wall, self._expire_by_timer)
         log.set_watermark(self, self._state.history_from or None)
         self._set_timer()
 
@@ -59,6 +59,10 @@ class History:
             if self._context.effort >= until:
                 break
         self.timer.fire_by(now_ns)
+
+    def _expire_by_timer(self) -> None:
+        with self._context.writes.housekeeping():
+            self.expire()
 
     def _move(self, first: int) -> None:
         self._state.history_from = first if first <= self._state.last_offset else 0

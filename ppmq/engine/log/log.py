@@ -325,14 +325,15 @@ class Log:
                 self._compaction_timer.fire_by(self._context.monotonic.now_ns() + SECOND_NS)
 
     def _compact_all(self) -> None:
-        self.reclaim()
         until = self._context.effort + effort.SLICE
-        while self._sparse and self._context.effort < until:
-            self._compact(next(iter(self._sparse)))
-            self._context.effort += effort.DELIVERY
+        with self._writes.housekeeping():
+            self.reclaim()
+            while self._sparse and self._context.effort < until:
+                self._compact(next(iter(self._sparse)))
+                self._context.effort += effort.DELIVERY
+            self.mark_dirty()
         if self._sparse:
             self._compaction_timer.fire_by(self._context.monotonic.now_ns() + _COMPACTION_PAUSE_NS)
-        self.mark_dirty()
 
     def _compact(self, first: int) -> None:
         """Rewrite a record without the messages that nobody holds, so that one does not pin the rest."""

@@ -10,10 +10,11 @@ from itertools import islice
 
 from ppmq.engine.core.bitmaps import members
 from ppmq.engine.core.context import SLICE, Context
+from ppmq.engine.core.effort import BYTES_A_UNIT, TIMED_MESSAGE
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.mqtt_sessions import retained_replay
 from ppmq.engine.mqtt_sessions.acl import AclCache
-from ppmq.engine.mqtt_sessions.fan_out import TIMED_EFFORT, Distribution
+from ppmq.engine.mqtt_sessions.fan_out import Distribution
 from ppmq.engine.mqtt_sessions.queue import ReassignableMessage, SessionQueue
 from ppmq.engine.mqtt_sessions.queue_cache import QueueCache
 from ppmq.engine.mqtt_sessions.session import MqttSink, Session, packet_bytes
@@ -124,7 +125,7 @@ class SessionDispatcher:
                 queue.add(qos, first, mask & ~timed)
             for index in members(mask & timed, 0):
                 queue.add_timed(qos, first + index, dues[index], messages[index].expires_ns)
-                effort += TIMED_EFFORT
+                effort += TIMED_MESSAGE
         effort += self._bound(session, queue, first, sum(map(int.bit_count, masks)), before_bytes)
         if borrowed:
             self.queues.unload(session, borrowed)
@@ -147,9 +148,11 @@ class SessionDispatcher:
             queue.evict_bytes(most_bytes, first, size_bytes - before_bytes)
         if queue.store.size() > most:
             queue.evict(most, added)
-        each = TIMED_EFFORT if queue.store.next_timer_ns() else 0.25
+        each = TIMED_MESSAGE if queue.store.next_timer_ns() else 0.25
         return int(
-            2 * _LOAD_EFFORT + each * (size - queue.store.size()) + (size_bytes - queue.size_bytes()) / 1000
+            2 * _LOAD_EFFORT
+            + each * (size - queue.store.size())
+            + (size_bytes - queue.size_bytes()) / BYTES_A_UNIT
         )
 
     def _send_direct(self, session: Session, distribution: Distribution, mask: int, most_bytes: int) -> int:

@@ -1,15 +1,15 @@
 """Works out which sessions get which messages, for one step of routing.
 
-A step visits each session once, with a bitmap of its messages. Its work is counted as effort, in units of
-about a microsecond, so that a turn can leave the rest for later.
+A step visits each session once, with a bitmap of its messages. Its work is counted as effort, in the units
+of core/effort.py, so that a turn can leave the rest for later.
 """
 
 from msgspec import Struct, structs
 
+from ppmq.engine.core.effort import TIMED_MESSAGE
 from ppmq.engine.mqtt_sessions.session import Session, SessionMessage, packet_bytes
 from ppmq.engine.mqtt_sessions.subscription_index import Recipients, eligible_members
 
-TIMED_EFFORT = 25  # A message that waits or expires has keys of its own in each queue.
 _SHARED_EFFORT = 3  # A shared subscription has a copy of each message.
 _TIMED_MESSAGES = 64  # A step may have this many timed messages, however many sessions they are for.
 
@@ -64,9 +64,9 @@ class FanOut:
         """Add as much of the run as the effort allows, and something if this is empty. Return the rest."""
         count, left, rest = len(run.messages), most_effort - self.effort, None
         if shares := len(recipients.shares):
-            count = min(count, left // (shares * (_SHARED_EFFORT + TIMED_EFFORT * bool(run.dues))))
+            count = min(count, left // (shares * (_SHARED_EFFORT + TIMED_MESSAGE * bool(run.dues))))
         if run.dues and recipients.qos:
-            each = TIMED_EFFORT * len(recipients.qos)
+            each = TIMED_MESSAGE * len(recipients.qos)
             count = min(count, max(_TIMED_MESSAGES - len(self._dues), (left - self._timed_effort) // each))
         if (count := max(count, not self.runs)) <= 0:
             return run
@@ -84,11 +84,11 @@ class FanOut:
         self._masks[key] = self._masks.get(key, 0) | (1 << len(self.messages)) - (1 << start)
         if run.dues:
             self._dues |= {start + index: due_ns for index, due_ns in run.dues.items()}
-            self._timed_effort += TIMED_EFFORT * len(recipients.qos) * len(run.dues)
+            self._timed_effort += TIMED_MESSAGE * len(recipients.qos) * len(run.dues)
         if recipients.shares:
             self._shared.append((run, recipients))
             self.effort += len(recipients.shares) * (
-                _SHARED_EFFORT * len(run.messages) + TIMED_EFFORT * len(run.dues)
+                _SHARED_EFFORT * len(run.messages) + TIMED_MESSAGE * len(run.dues)
             )
 
     def to_subscribers(self, now_ns: int, after: str = "") -> Distribution:

@@ -55,6 +55,11 @@ class MqttIngress:
             cause = f"user {quoted(user)} has {limit} retained messages (Limits.Retained)"
             raise NoRoom(Code.TOO_LARGE, cause)
 
+    def must_wait(self, client_id: str, topic_name: str) -> bool:
+        """Say whether a client's last messages have yet to reach their queues. It may publish no faster."""
+        topic = self._topics.loaded.get(topic_name)
+        return self._router.unrouted.is_from(client_id) or (topic is not None and topic.is_behind())
+
     def may_retain(self, topic_name: str, message: Message, user: str) -> bool:
         if not message.payload or retained.count_of(self._writes, user) < self._acl.settings.limits.retained:
             return True
@@ -69,7 +74,7 @@ class MqttIngress:
 
     def publish_unstored(self, topic_name: str, batch: Batch) -> None:
         """Pass messages for which there is no room to the connections that take them at QoS 0."""
-        with self._writes.lazy:
+        with self._writes.deferred:
             self._router.route_unstored(topic_name, batch)
 
     def publish(self, topic_name: str, batch: Batch) -> None:
@@ -77,7 +82,7 @@ class MqttIngress:
         topic = self._topics.get(topic_name)
         self._publisher.flush()  # What frames have staged must ask for its own sync.
         is_awaited = _origin(batch).qos or self._has_live_reader(topic_name, topic)
-        with nullcontext() if is_awaited else self._writes.lazy:
+        with nullcontext() if is_awaited else self._writes.deferred:
             self._publish(topic_name, topic, batch)
 
     def _publish(self, topic_name: str, topic: Topic | None, batch: Batch) -> None:

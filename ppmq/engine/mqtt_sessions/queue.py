@@ -184,7 +184,8 @@ class SessionQueue:
         qos, page, mask = run
         # A kill must not undo the sending if the session outlasts the kill, or if the message could then go
         # to another member of its shared subscription at QoS 2.
-        with nullcontext() if persistent or qos == 2 else self._writes.lazy:
+        lazy = self._writes.lazy if qos else self._writes.deferred
+        with nullcontext() if persistent or qos == 2 else lazy:
             return self._send(sink, may_read, qos, page, lowest_bits(mask, room))
 
     def _send(self, sink: MqttSink, may_read: MayRead, qos: int, page: int, mask: int) -> int:

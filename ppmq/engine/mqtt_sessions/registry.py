@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from ppmq.config.bridges import BRIDGE_PREFIX
 from ppmq.config.settings import Settings
-from ppmq.engine.core import keys
+from ppmq.engine.core import effort, keys
 from ppmq.engine.core.access import ANONYMOUS
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.core.trash import Trash
@@ -34,6 +34,7 @@ from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.protocol.times import format_instant
 
+_DUE_EFFORT = 100  # A deadline may load a queue, publish a will or end the session.
 _BRIDGED = Subscription(1, no_local=True, retain_as_published=True)
 
 
@@ -275,6 +276,7 @@ class Sessions:
         return session
 
     def _end(self, session: Session) -> None:
+        self._context.effort += effort.KEYED_MESSAGE * len(session.subscriptions)
         for filter in list(session.subscriptions):
             self.unsubscribe(session, filter)
         self._publish_will(session)
@@ -286,6 +288,7 @@ class Sessions:
 
     def _fire_due(self, session: Session) -> None:
         now_ns, (will_ns, end_ns) = self.now_ns(), _deadlines_ns(session)
+        self._context.effort += _DUE_EFFORT
         if 0 < end_ns <= now_ns:
             self._end(session)
             return

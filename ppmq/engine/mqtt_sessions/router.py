@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from ppmq.config.settings import TopicSettings
+from ppmq.engine.core import effort
 from ppmq.engine.core.access import address
 from ppmq.engine.core.bitmaps import PAGE
 from ppmq.engine.core.trash import Trash
@@ -24,7 +25,7 @@ from ppmq.engine.topics.observer import TopicObserver
 from ppmq.engine.topics.topic import TopicServices
 from ppmq.protocol.frames import NEVER, Message
 
-_TURN_EFFORT = 40_000
+_TURN_EFFORT = effort.TURN
 _FEW_SESSIONS = 4  # A message for so few may use as much effort again.
 _CATCH_UP_BYTES = 1 << 20
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 from msgspec import Struct, json, msgpack
 
 from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, spans
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS
 from ppmq.engine.core.context import Context
 from ppmq.engine.log.log import Log
 from ppmq.engine.log.record import RecordCache, encode_lines
@@ -71,8 +71,6 @@ class SessionLog:
 
     def holds_all(self, first: int, count: int) -> bool:
         """Say whether each of these messages is in some queue, so that more queues may take it."""
-        for page, _ in spans(first, count):
-            self.log.free_if_unheld(page, 0)
         return all(map(self.log.is_queued, range(first, first + count)))
 
     def sizes(self, offsets: Sequence[int]) -> Sequence[int]:

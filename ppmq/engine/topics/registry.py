@@ -95,7 +95,7 @@ class TopicRegistry:
         self._recent.move_to_end(name)
         if name not in self._used:
             self._used[name] = None
-            with self._writes.lazy:
+            with self._writes.deferred:
                 self._writes.mark_dirty(self)
 
     def names(self, start: str, stop: str | None, limit: int) -> list[str]:
