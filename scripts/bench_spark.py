@@ -220,10 +220,10 @@ def idle(messages: int, wait_s: int) -> None:
             finally:
                 run.terminate()
     print(
-        f"{len(pids)} processes: {sum(resident):.0f} MiB resident (the goal is {IDLE_GOAL_MIB}), "
-        f"or {sum(shares):.0f} MiB with shared pages counted once"
+        f"{len(pids)} processes: {sum(shares):.0f} MiB (the goal is {IDLE_GOAL_MIB}), "
+        f"or {sum(resident):.0f} MiB if a shared page counts for each process that has it"
     )
-    sys.exit(sum(resident) >= IDLE_GOAL_MIB)
+    sys.exit(sum(shares) >= IDLE_GOAL_MIB)
 
 
 if __name__ == "__main__":

@@ -107,11 +107,14 @@ def _lean_home() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ppmq-spark-") as home:
         for name in ("bin", "jars", "conf"):
             Path(home, name).symlink_to(Path(pyspark.__path__[0], name))
-        os.environ["SPARK_HOME"] = home
+        driver_python = os.environ["PYSPARK_DRIVER_PYTHON"]
+        # If the JVM can run that, it keeps two processes to look for data sources that other packages bring.
+        os.environ.update(SPARK_HOME=home, PYSPARK_DRIVER_PYTHON=os.path.join(home, "no-python"))
         try:
             yield
         finally:
             del os.environ["SPARK_HOME"]
+            os.environ["PYSPARK_DRIVER_PYTHON"] = driver_python
 
 
 @contextmanager

@@ -58,6 +58,16 @@ def test_a_commit_that_a_power_cut_tore_is_undone_and_written_again(spark, tmp_p
     assert delta_column(tmp_path / "table", "id") == [0, 1]
 
 
+def test_what_others_did_to_the_table_after_a_kill_is_not_taken_for_damage(spark, tmp_path):
+    write(tmp_path, spark.range(2, numPartitions=1), 0)
+    (tmp_path / "checkpoint/delta.unsynced").write_text("1")
+    table = DeltaTable(tmp_path / "table")
+    table.delete("id = 0")
+    table.vacuum(0, dry_run=False, enforce_retention_duration=False)
+    write(tmp_path, spark.range(2, 3), 1)
+    assert delta_column(tmp_path / "table", "id") == [1, 2]
+
+
 def test_new_columns_are_added_old_days_go_and_other_changes_are_refused(serve_pipeline, verb, tmp_path):
     table, today = tmp_path / "table", datetime.now(UTC).date()
     schema = "n INT, day DATE, kind STRING, at TIMESTAMP, e STRUCT<a: INT>"

@@ -38,6 +38,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, kind, content
         ("csv", b"", "first line must name the columns"),
         ("csv", b"ip;note\na;b\n", "commas"),
         ("csv", b"ip\na,b\n", "line 2 has more cells"),
+        ("csv", b"A title,\nip,note\n", "line 2 has more cells"),
         ("csv", b'ip\n"a\nb\n', "quote is not closed"),
         ("csv", "ip\na\n".encode("utf-16"), "not UTF-8"),
         ("json", b'{"ip":"a"}\n{"ip":', "line 2 is not JSON"),

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -139,7 +140,8 @@ def _csv_rows(text: str, declared: Sequence[str]) -> tuple[list[str], _Rows]:
     if lacking := [name for name in declared if name not in names]:
         raise Error(f"its first line names no column {quoted(lacking[0])}")
     for number, cells in lines.items():
-        if any(cells[len(header) :]):
+        # A first column without a name is the index that pandas writes.
+        if any(cell and not name for name, cell in zip_longest(header[1:], cells[1:])):
             raise Error(f"line {number} has more cells than the first line names")
         if any("\n" in cell for cell in cells) and text.count('"') % 2:
             raise Error(f"a quote is not closed by line {number}")

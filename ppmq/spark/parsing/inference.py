@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from pyspark.sql import types
 
-from ppmq.config.pipelines import EPOCH_UNITS
+from ppmq.config.pipelines import SYSLOG
 from ppmq.spark.parsing.payloads import UNUSABLE_NAME, RowFormat, json_object, plain_line
 from ppmq.spark.parsing.times import formats_for, read_time
 from ppmq.spark.parsing.values import Fraction, Rules, format_as_yaml
@@ -152,9 +152,9 @@ class _Column:
                 self._element = self._element or _Column(self._name, self._depth + 1)
                 self._element.add([each for value in values if type(value) is list for each in value])
         if str in kinds:
-            texts = {value for value in values if type(value) is str}
-            self._nulls |= texts & _NULL_TEXTS
-            if texts := texts - _NULL_TEXTS:
+            distinct = dict.fromkeys(value for value in values if type(value) is str)
+            self._nulls |= distinct.keys() & _NULL_TEXTS
+            if texts := [text for text in distinct if text not in _NULL_TEXTS]:
                 self._is_integer = self._is_integer and all(map(_INTEGER.fullmatch, texts))
                 self._is_number = self._is_number and all(map(_DECIMAL.fullmatch, texts))
                 self._is_date = self._is_date and all(map(_DATE.fullmatch, texts))
@@ -162,7 +162,7 @@ class _Column:
             else:
                 kinds.remove(str)
         if kinds & {int, Fraction}:
-            numbers = {value for value in values if type(value) in (int, Fraction)}
+            numbers = dict.fromkeys(value for value in values if type(value) in (int, Fraction))
             self._is_date = False
             self._is_integer = self._is_integer and Fraction not in kinds and max(map(abs, numbers)) < 1 << 63
             self._is_number = self._is_number and not any(type(n) is int and abs(n) >> 53 for n in numbers)
@@ -194,7 +194,8 @@ class _Column:
     def _narrow_time_formats(self, texts: Iterable[str]) -> None:
         for text in texts:
             if self._time_formats is None:
-                self._time_formats = [_NO_FORMAT, *formats_for(text)]
+                # A log may have syslog's times after some that need no format.
+                self._time_formats = list(dict.fromkeys([_NO_FORMAT, *(formats_for(text) or [SYSLOG])]))
             self._time_formats = [format for format in self._time_formats if self._is_time(text, format)]
             if not self._time_formats:
                 return
@@ -208,7 +209,7 @@ class _Column:
             year = read_time(text, format or None, UTC, _SAMPLE_HOUR).year
         except ValueError:
             return False
-        return 2001 <= year < 2100 if is_number and format in (_NO_FORMAT, *EPOCH_UNITS) else True
+        return 2001 <= year < 2100 if is_number and "%" not in format else True
 
     def _type(self, path: str, inferred: Inferred) -> types.DataType:
         kind = self._narrowest_type(path, inferred)

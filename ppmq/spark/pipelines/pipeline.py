@@ -146,7 +146,8 @@ class Pipeline:
         stats, operators = self._stats, progress.stateOperators
         # There is no observation if Spark found that it need not run that part of the query.
         observed = progress.observedMetrics.get(INPUT)
-        left_out, ticks = (observed["left_out"], observed["ticks"]) if observed else (0, 0)
+        left_out = observed["left_out"] if observed else 0
+        ticks = observed["ticks"] if observed and self._plan.tick_column else 0
         end = decode_offset(progress.sources[0].endOffset, self._pipeline.sources)
         # Spark counts a row once for each time that the SQL names `messages`.
         read = min(

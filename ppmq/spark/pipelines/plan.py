@@ -113,7 +113,9 @@ class Plan:
 
     def _messages(self, parsed: DataFrame) -> DataFrame:
         reason, watermark = F.col(REASON), self._settings.watermark
-        counts = F.count(reason).alias("left_out"), F.count_if(reason == TICK).alias("ticks")
+        counts = [F.count(reason).alias("left_out")]
+        if self.tick_column:
+            counts.append(F.count_if(reason == TICK).alias("ticks"))
         # The optimizer moves none of the SQL's filters below an observation, so all such rows are counted.
         observed = parsed.observe(INPUT, *counts)
         columns = typed_fields(self._format)

@@ -102,7 +102,7 @@ def _finish_decided_batch(
     last = batch if sink.is_decided(batch) else checkpoint.last_batch("commits")
     if last is not None:
         end = stored_offset(checkpoint, last, definition.settings.sources)
-        end.topics = {topic: each for topic, each in end.topics.items() if daemon.has_topic(topic)}
+        end.topics = {topic: each for topic, each in end.topics.items() if topic in pipeline.sources}
         Cursors(LogReader(daemon, fail_on_loss=False), definition, checkpoint, settings).advance(end)
 
 

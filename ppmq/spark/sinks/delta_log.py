@@ -1,10 +1,12 @@
 """Makes the commits to a Delta table on a local disk survive a power cut, since deltalake syncs nothing."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow.parquet
@@ -33,7 +35,10 @@ class LocalLog:
         if not self._marker.exists():
             return
         entries = self._unsynced()
-        whole = list(takewhile(self._is_whole, entries))
+        whole = list(takewhile(_is_readable, entries))
+        # Only the newest commit's files must all be there. Another writer may have vacuumed an older one's.
+        while whole and not self._has_its_files(whole[-1]):
+            whole.pop()
         for entry in reversed(entries):
             summary = entry.with_suffix(".checkpoint.parquet")
             if summary.exists() and (entry not in whole or not self._has_whole_summary(summary)):
@@ -49,16 +54,13 @@ class LocalLog:
 
     def _added(self, entry: Path) -> dict[Path, int]:
         """Return the files that a commit adds, with their sizes."""
-        actions = map(json.loads, entry.read_bytes().splitlines())
-        added = (action["add"] for action in actions if "add" in action)
-        return {self._table / unquote(file["path"]): file["size"] for file in added}
+        added = (action["add"] for action in _actions(entry) if "add" in action)
+        # Another writer may name a file elsewhere by its URL or its absolute path.
+        inside = (file for file in added if not re.match(r"/|\w+:", file["path"]))
+        return {self._table / unquote(file["path"]): file["size"] for file in inside}
 
-    def _is_whole(self, entry: Path) -> bool:
-        try:
-            sizes = self._added(entry)
-            return entry.stat().st_size > 0 and all(file.stat().st_size == sizes[file] for file in sizes)
-        except (ValueError, FileNotFoundError):
-            return False
+    def _has_its_files(self, entry: Path) -> bool:
+        return all(file.exists() and file.stat().st_size == size for file, size in self._added(entry).items())
 
     def _has_whole_summary(self, summary: Path) -> bool:
         try:
@@ -77,3 +79,14 @@ class LocalLog:
             with suppress(FileNotFoundError):  # Few versions have a summary.
                 sync_path(path)
         self._marker.unlink()
+
+
+def _actions(entry: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in entry.read_bytes().splitlines() if line]
+
+
+def _is_readable(entry: Path) -> bool:
+    try:
+        return bool(_actions(entry))
+    except ValueError:
+        return False
