@@ -1,6 +1,6 @@
 """Measures how fast a pipeline moves messages to Parquet, and how much memory an idle one takes.
 
-    .venv/bin/python scripts/bench_spark.py race [--messages N] [--rounds N] [messages] [fields]
+    .venv/bin/python scripts/bench_spark.py race [--messages N] [--rounds N] [messages] [fields] [rejects]
     .venv/bin/python scripts/bench_spark.py idle
 
 Each exits with 1 if it misses its goal.
@@ -44,8 +44,9 @@ IDLE_GOAL_MIB = 800
 SCHEMA = "n BIGINT, ip STRING, path STRING, status INT, bytes INT"
 RACES = {
     "messages": {"Sql": "SELECT * FROM messages"},
-    "fields": {"Schema": SCHEMA, "Sql": "SELECT n, ip, path, status, bytes FROM messages", "Rejects": "drop"},
+    "fields": {"Schema": SCHEMA, "Sql": "SELECT n, ip, path, status, bytes FROM messages"},
 }
+RACES["rejects"] = RACES["fields"] | {"Rejects": "drop"}
 MIB = 1 << 20
 
 
@@ -150,7 +151,8 @@ def race(races: tuple[str, ...], messages: int, rounds: int) -> None:
     """Race a pipeline against Spark's own JSON file source, on the same rows.
 
     In `messages`, the rows are the messages with all of their columns. In `fields`, they are what a Schema
-    parses out of each payload, and the files hold only the bare payloads.
+    parses out of each payload, and the files hold only the bare payloads. `rejects` is the same for a
+    pipeline that has to count its malformed rows.
 
     All are streaming queries in one session, timed from planning to their end, after a warm-up. The
     pipeline's time includes its syncs, which Spark's own sink does not make.

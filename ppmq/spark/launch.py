@@ -35,14 +35,16 @@ _SETTINGS = {
     "spark.hadoop.fs.AbstractFileSystem.file.impl": "org.apache.hadoop.fs.local.RawLocalFs",
 }
 # These let an idle JVM give back the memory that its last batch took.
-_JAVA_OPTIONS = (
+_HEAP_OPTIONS = (
     "-Xms32m -XX:MinHeapFreeRatio=10 -XX:MaxHeapFreeRatio=25 -XX:G1PeriodicGCInterval=10000 "
     "-XX:TrimNativeHeapInterval=10000"
 )
+# Spark tests each value for null and keeps within a batch's rows, so Arrow need not do so again.
+_ARROW_OPTIONS = "-Darrow.enable_null_check_for_get=false -Darrow.enable_unsafe_memory_access=true"
 _LOCAL_SETTINGS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
-    "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
+    "spark.driver.defaultJavaOptions": f"{_HEAP_OPTIONS} {_ARROW_OPTIONS}",
     # With isolation, each query has Python workers and generated classes of its own.
     "spark.sql.artifact.isolation.enabled": "false",
     # Without these, a Python worker returns each page's buffers to the kernel, and faults them in again.

@@ -41,7 +41,11 @@ def test_a_date_is_left_as_text_until_a_sample_tells_its_day_from_its_month():
 
 def test_syslogs_times_are_found_before_or_after_those_that_need_no_format():
     times = [{"t": "2026-03-03T06:26:02Z"}, {"t": "Mar  3 06:25:01"}]
-    assert inferred(*times) == inferred(*reversed(times)) == {"Schema": "t TIMESTAMP", "Formats": {"t": "syslog"}}
+    assert (
+        inferred(*times)
+        == inferred(*reversed(times))
+        == {"Schema": "t TIMESTAMP", "Formats": {"t": "syslog"}}
+    )
 
 
 def test_values_of_mixed_kinds_become_text():

@@ -24,6 +24,8 @@ def read_runs(topic: Topic, offsets: range) -> tuple[Raw, int]:
             record.stored_of(wanted)[:-1].replace(b"\n", b","),
         )
         fields = start, time.encode(), record.keys.encode(), payloads
-        runs.append(b'{"Offset":%d,"Time":"%b","KeyPrefix":"%b","Payloads":[%b]}' % fields)
+        runs.append(b'{"Offset":%d,"Time":"%b","KeyPrefix":"%b","Payloads":[%b]},' % fields)
         covered, size_bytes = covered + len(wanted), size_bytes + len(record.stored)
-    return Raw(b"[%b]" % b",".join(runs)), covered
+    if runs:  # The last comma goes before the join, which saves a copy of the whole.
+        runs[-1] = runs[-1][:-1]
+    return Raw(b"".join([b"[", *runs, b"]"])), covered

@@ -113,13 +113,15 @@ class Plan:
 
     def _messages(self, parsed: DataFrame) -> DataFrame:
         reason, watermark = F.col(REASON), self._settings.watermark
+        columns = typed_fields(self._format)
+        columns += [F.col(name) for name in self._unshadowed if name in parsed.columns]
+        if self._settings.rejects is None and watermark is None and parsed.isStreaming:
+            return parsed.select(*columns)  # The source stops at a malformed row, so there is none to count.
         counts = [F.count(reason).alias("left_out")]
         if self.tick_column:
             counts.append(F.count_if(reason == TICK).alias("ticks"))
         # The optimizer moves none of the SQL's filters below an observation, so all such rows are counted.
         observed = parsed.observe(INPUT, *counts)
-        columns = typed_fields(self._format)
-        columns += [F.col(name) for name in self._unshadowed if name in parsed.columns]
         if watermark is None:
             return observed.where(reason.isNull()).select(*columns)
         if watermark.idle_ns is None:
