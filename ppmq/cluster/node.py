@@ -171,7 +171,7 @@ class Node(Daemon):
             reloads.on_hangup(self.engine_loop)
             return
         try:
-            self.reread().apply()
+            self._prepare_reload(self._config_reader.read()).apply()
         except ConfigError as error:
             log.error("the config was not reloaded: %s", error)
 

@@ -67,7 +67,9 @@ class FairShare(Generic[_Source]):
         self, sources: Collection[_Source], work: Callable[[_Source], int], served: dict[_Source, None]
     ) -> None:
         self.begin()
+        now_ns, until_ns = self._now_ns, self.until_ns
         for source in sources:
             served[source] = None
-            if not self.spend(work(source)):
+            self._left_bytes -= work(source)
+            if self._left_bytes <= 0 or now_ns() >= until_ns:
                 return

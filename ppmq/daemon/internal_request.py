@@ -42,21 +42,21 @@ class InternalRequest:
         taken_bytes = self.backlog_bytes()
         if engine is None:
             self.recover()
-        elif self._running:
-            self._outcome = engine.resume(self._running)
-        else:
-            client = Client(self, self._caller.access)
-            client.peer = self._caller.peer
-            try:
+            return taken_bytes
+        try:
+            if self._running is None:
+                client = Client(self, self._caller.access)
+                client.peer = self._caller.peer
                 reply = engine.handle(client, self._frame, self._frame_bytes)
-            except Refused as refusal:
-                # HTTP clients retry `queue_full` for ever.
-                is_hopeless = isinstance(refusal, NeverFits)
-                self._outcome = Refused(Code.TOO_LARGE, refusal.message) if is_hopeless else refusal
-                return taken_bytes
-            if not isinstance(reply, dict):
+                if isinstance(reply, dict):
+                    self._outcome = reply
+                    return taken_bytes
                 self._running = reply
-            self._outcome = reply if isinstance(reply, dict) else engine.resume(reply)
+            self._outcome = engine.resume(self._running)
+        except Refused as refusal:
+            # HTTP clients retry `queue_full` for ever.
+            is_hopeless = isinstance(refusal, NeverFits)
+            self._outcome = Refused(Code.TOO_LARGE, refusal.message) if is_hopeless else refusal
         return taken_bytes
 
     def backlog_bytes(self) -> int:

@@ -16,6 +16,7 @@ import uvloop
 from msgspec import json
 
 from ppmq.config.listeners import MqttSettings
+from ppmq.config.loading import Loaded
 from ppmq.config.settings import Settings, SubscriberSettings
 from ppmq.daemon import memory, reloads, systemd
 from ppmq.daemon.auth.authenticator import Authenticator
@@ -104,7 +105,7 @@ class Daemon:
     def __init__(
         self, store: Store | None, settings: Settings, authenticator: Authenticator, config: Path | None
     ) -> None:
-        self._store, self._config = store, config
+        self._store, self._config_reader = store, reloads.ConfigReader(config)
         self._loop = cast(uvloop.Loop, asyncio.get_running_loop())
         self._started_s = self._awake_s = time.monotonic()
         self._stop = asyncio.Event()
@@ -208,10 +209,15 @@ class Daemon:
     def nodes(self) -> list[str]:
         return [socket.gethostname()]
 
-    def reread(self) -> ConfigReload:
-        return reloads.reread(
-            self._config, self.engine_loop.settings, self.connections.authenticator, self._apply
-        )
+    def begin_reload(self) -> None:
+        self._config_reader.begin()
+
+    def poll_reload(self) -> ConfigReload | None:
+        loaded = self._config_reader.poll()
+        return self._prepare_reload(loaded) if loaded else None
+
+    def _prepare_reload(self, loaded: Loaded) -> ConfigReload:
+        return reloads.prepare(loaded, self.engine_loop.settings, self.connections.authenticator, self._apply)
 
     def stats(self) -> dict[str, object]:
         budget, limits = self.budget, self.engine_loop.settings.limits

@@ -86,7 +86,16 @@ class Engine:
     def handle(self, client: Client, frame: Frame, frame_bytes: int) -> Reply | LongReply:
         """Apply a frame, or raise Refused and change nothing. Start a long reply at once, by `resume`."""
         request = Request(self.state, client, frame, frame_bytes)
-        steps: list[Step] = []
+        if frame.command or frame.id is not None:
+            self.writes.needs_sync = True  # The reply vouches for the lazy writes too.
+        if frame.command or frame.acks or not frame.messages:
+            return self._take_steps(request)
+        reply = publish.apply(request, publish.check(request))
+        return _finish(request, reply, None) if request.is_unfinished else reply
+
+    def _take_steps(self, request: Request) -> Reply | LongReply:
+        """Check all that the frame asks for, and only then do it."""
+        frame, steps = request.frame, list[Step]()
         command = frame.command and frame.command.upper()
         if command or frame.acks:
             self.state.publisher.flush()
@@ -100,8 +109,6 @@ class Engine:
             steps += self.state.publisher.flush, COMMANDS[command](request)
         elif not steps and frame.topic and frame.messages is not None:
             steps.append(publish.publish_nothing(request))
-        if command or frame.id is not None:
-            self.writes.sync_all()
         reply: Reply = {}
         for step in steps:
             result = step()
@@ -112,7 +119,7 @@ class Engine:
         return _finish(request, reply, None) if request.is_unfinished else reply
 
     def resume(self, reply: LongReply) -> Reply | None:
-        """Do one slice of a long command, and return its reply if that was the last."""
+        """Do one slice of a long command, and return its reply if that was the last. It may refuse."""
         self.state.publisher.flush()
         self.writes.sync_all()
         try:

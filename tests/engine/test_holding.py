@@ -43,15 +43,31 @@ def test_a_holding_queue_that_has_handed_over_everything_is_gone(b, clock):
     assert verify(b.store).findings == []
 
 
-def test_the_bindings_of_a_config_file_share_the_backlog_by_their_routes(b):
-    b.publish(*map(routed, ["eu", "us", "asia"]), topic="new")
-    topic = TopicSettings("new", subscribers=(Binding("a", "eu"), Binding("b", "us")))
+def test_the_bindings_of_a_config_file_each_get_what_their_routes_match(b):
+    b.publish(*map(routed, ["eu", "us", "asia/east"]), topic="new")
+    topic = TopicSettings("new", subscribers=(Binding("a", "+"), Binding("b", "us")))
     b.settings = structs.replace(
         b.settings, topics=(topic,), subscribers=tuple(map(SubscriberSettings, "ab"))
     )
     b.restart()
-    assert [payloads(b.connect().subscribe("new", name).drain()) for name in "ab"] == [["eu"], ["us"]]
+    assert [payloads(b.connect().subscribe("new", name).drain()) for name in "ab"] == [["eu", "us"], ["us"]]
     assert b.counts("new", "") == {"ready": 1}
+
+
+def test_a_holding_queue_that_is_purged_beside_a_subscriber_is_gone(b):
+    b.publish(routed("us"), topic="new")
+    bind(b, "s", "eu")
+    assert b.admin.ok(command="PURGE", topic="new")["count"] == 1
+    assert list(b.topic("new")["subscribers"]) == ["s"]
+    assert verify(b.store).findings == []
+
+
+def test_only_a_topics_first_subscriber_inherits_its_pause(b):
+    b.publish(routed("eu"), routed("us"), topic="new")
+    b.admin.ok(command="PAUSE", topic="new")
+    bind(b, "first", "eu")
+    assert b.connect().subscribe("new", "first").take() == []
+    assert payloads(b.connect().subscribe("new", "later").take()) == ["us"]
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -105,10 +105,14 @@ class RequestStream:
             return taken
         if self._running and engine:
             frame_id, running = self._running
-            if (reply := engine.resume(running)) is None:
-                return False
+            try:
+                if (reply := engine.resume(running)) is None:
+                    return False
+            except Refused as refusal:
+                self.refuse(frame_id, refusal)
+            else:
+                self.answer(frame_id, reply)
             self._running = None
-            self.answer(frame_id, reply)
         return True
 
     def answer(self, frame_id: FrameId | None, reply: Reply) -> None:

@@ -1,16 +1,24 @@
 """A frame's `messages`."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import json
 
 from ppmq.config.settings import TopicSettings
 from ppmq.engine.commands import consume
 from ppmq.engine.commands.request import Reply, Request, Step
-from ppmq.engine.core.access import address
-from ppmq.engine.log.batch import NO_OPTIONS, Batch, HistoryRetention, PublishOptions, make_batch
+from ppmq.engine.core.access import EVERYTHING, address
+from ppmq.engine.log.batch import (
+    IDEMPOTENCY_KEY,
+    NO_OPTIONS,
+    Batch,
+    HistoryRetention,
+    PublishOptions,
+    make_batch,
+)
 from ppmq.engine.publish.capacity import NoRoom, Overflow
-from ppmq.engine.publish.idempotency import Producer
+from ppmq.engine.publish.idempotency import Producer, SplitBatch
 from ppmq.engine.publish.receipts import receipt_key
 from ppmq.engine.publish.validate import check_messages
 from ppmq.engine.topics.topic import Topic
@@ -20,42 +28,64 @@ from ppmq.protocol.errors import Code, Refused, quoted
 _ACK_RESERVE_BYTES = 512 << 10
 
 
+# This is what `check` hands to `apply`: the topic unless it is yet to be made, the messages that are new, the
+# receipt's key, how duplicates were split off, and the producer as it will be.
+_Checked = tuple[Topic | None, Batch, bytes | None, SplitBatch | None, Producer | None]
+
+
 def publish(request: Request) -> Step:
-    frame, state, user = request.frame, request.state, request.access.user
+    return partial(apply, request, check(request))
+
+
+def check(request: Request) -> _Checked:
+    """Raise Refused unless the frame's messages can be published. Every frame passes here, so it is terse."""
+    frame, state = request.frame, request.state
     topic, batch = checked_batch(request)
-    count = len(batch.messages)
-    receipt = frame.receipt and request.optional("receipt")
-    key = receipt_key(topic, user, receipt) if topic and receipt else None
-    if topic and key and (offsets := state.receipts.offsets(key)):
-        if len(offsets) != count:
-            raise Refused(
-                Code.CONFLICT, f"receipt {quoted(receipt)} was given to {len(offsets)} other messages"
-            )
-        return lambda: {"epoch": topic.log.state.epoch, "offsets": offsets, "duplicates": list(range(count))}
-    producer, known = _sequenced(request, count) if frame.producer or frame.sequence else (None, 0)
-    if split := state.idempotency.split_duplicates(topic, batch, known):
-        batch = split.fresh
+    key = producer = split = None
+    if receipt := frame.receipt:
+        if 4 * len(receipt) > state.settings.limits.key_bytes:
+            request.optional("receipt")  # This measures it.
+        key = receipt_key(topic, request.access.user, receipt) if topic else None
+        if key and (offsets := state.receipts.offsets(key)):
+            if len(offsets) != len(batch.messages):
+                cause = f"receipt {quoted(receipt)} was given to {len(offsets)} other messages"
+                raise Refused(Code.CONFLICT, cause)
+            split = SplitBatch(make_batch([]), dict(enumerate(offsets)), {})
+            return topic, split.fresh, b"", split, None
+    if frame.producer or frame.sequence or batch.fields & IDEMPOTENCY_KEY:
+        producer, known = _sequenced(request) if frame.producer or frame.sequence else (None, 0)
+        if split := state.idempotency.split_duplicates(topic, batch, known):
+            batch = split.fresh
     if batch.messages:
-        check_room(request, topic, batch)
+        if frame.id is None:
+            check_room(request, topic, batch)
+        else:
+            state.publisher.check_room(topic, batch)
+    return topic, batch, key, split, producer
 
-    def step() -> Reply:
-        target = topic or state.catalog.auto_create(request.text("topic"))
-        first = state.publisher.publish(target, batch) if batch.messages else 0
-        offsets = split.offsets(first) if split else [*range(first, first + count)]
-        if receipt:
-            runs = [(offset, 1) for offset in offsets] if split else [(first, count)]
-            ttl_ns = target.settings.idempotency_ttl_ns
-            state.receipts.remember(key or receipt_key(target, user, receipt), runs, ttl_ns)
-        if target.is_behind():
-            request.is_unfinished = _until_queued(target, first + count)
-        if producer:
-            state.idempotency.set_producer(request.text("producer"), producer)
-        reply: Reply = {"epoch": target.log.state.epoch, "offsets": offsets}
-        if split:
-            reply["duplicates"] = split.duplicates()
-        return reply
 
-    return step
+def apply(request: Request, checked: _Checked) -> Reply:
+    """Publish what `check` has accepted. A receipt's key is empty if that receipt is stored already."""
+    (topic, batch, key, split, producer), state = checked, request.state
+    if topic is None:
+        topic = state.catalog.auto_create(request.text("topic"))
+    if key is None and request.frame.receipt:
+        key = receipt_key(topic, request.access.user, request.frame.receipt)
+    count, log = len(batch.messages), topic.log.state
+    first = state.publisher.publish(topic, batch) if count else 0
+    if split:
+        offsets = split.offsets(first)
+        reply: Reply = {"epoch": log.epoch, "offsets": offsets, "duplicates": split.duplicates()}
+    else:
+        reply = {"epoch": log.epoch, "offsets": [first] if count == 1 else [*range(first, first + count)]}
+    if key:
+        runs = [(offset, 1) for offset in offsets] if split else [(first, count)]
+        state.receipts.remember(key, runs, topic.settings.idempotency_ttl_ns)
+    if producer:
+        state.idempotency.set_producer(request.text("producer"), producer)
+    if log.fan_out or topic.trimmer:
+        request.is_unfinished = _until_queued(topic, first + count) if topic.is_behind() else None
+    return reply
 
 
 def _until_queued(topic: Topic, stop: int) -> Callable[[], bool]:
@@ -74,16 +104,26 @@ def checked_batch(request: Request) -> tuple[Topic | None, Batch]:
     """Return the frame's topic, or None if that is yet to be made, and its messages, checked."""
     frame, access, messages = request.frame, request.access, request.frame.messages or []
     name = frame.topic or request.text("topic")
-    if not access.publishes_all(name):
-        for route_key in {message.route_key for message in messages} or {None}:
-            where = address(name, route_key)
-            access.require(access.may_publish(where), f"publish to {quoted(where)}")
-    topic = request.live_topic()
+    if access is not EVERYTHING and request.client.publishes_all != (access, name):
+        _check_rights(request, name)
+    topic = request.catalog.topics.get(name)
+    if topic is None or topic.orphaned:
+        topic = request.live_topic()
     settings = topic.settings if topic else request.catalog.topics.auto_create_settings(name)
     has_options = frame.identify or frame.history or frame.idempotency_ttl
     batch = make_batch(messages, _options(request, settings) if has_options else NO_OPTIONS)
     check_messages(batch, settings, request.state.settings.limits)
     return topic, batch
+
+
+def _check_rights(request: Request, name: str) -> None:
+    access = request.access
+    if access.publishes_all(name):
+        request.client.publishes_all = (access, name)
+        return
+    for route_key in {message.route_key for message in request.frame.messages or ()} or {None}:
+        where = address(name, route_key)
+        access.require(access.may_publish(where), f"publish to {quoted(where)}")
 
 
 def check_room(request: Request, topic: Topic | None, batch: Batch) -> None:
@@ -131,10 +171,11 @@ def _within(field: str, asked: int | None, most: int) -> int:
     return asked or most
 
 
-def _sequenced(request: Request, count: int) -> tuple[Producer | None, int]:
+def _sequenced(request: Request) -> tuple[Producer | None, int]:
     """Return the producer as it will be, if it changes, and how many of the messages it has stored before."""
     producer, sequence = request.producer(), request.number("sequence", 1)
     if sequence is None:
         raise Refused(Code.INVALID, "sequence is missing")
+    count = len(request.frame.messages or ())
     stored = min(count, max(0, producer.sequence - sequence + 1))
     return Producer(producer.owner, sequence + count - 1) if stored < count else None, stored

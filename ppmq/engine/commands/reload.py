@@ -2,7 +2,7 @@
 
 from ppmq.config.errors import ConfigError
 from ppmq.config.settings import Settings
-from ppmq.engine.commands.request import Reply, Request, Step
+from ppmq.engine.commands.request import LongReply, Request, Step
 from ppmq.engine.state import State
 from ppmq.protocol.errors import Code, Refused, quoted
 
@@ -12,13 +12,16 @@ def reload(request: Request) -> Step:
     state, frame = request.state, request.frame
     if frame.messages or frame.acks:
         raise Refused(Code.INVALID, "RELOAD takes a frame of its own, without messages or acks")
-    try:
-        edit = state.host.reread()
-    except ConfigError as error:
-        raise Refused(Code.INVALID, str(error)) from None
-    _check_new_topics(state, edit.settings)
 
-    def step() -> Reply:
+    def step() -> LongReply:
+        """Unlike other steps, this may still refuse, since reading the file can take several turns."""
+        state.host.begin_reload()
+        try:
+            while (edit := state.host.poll_reload()) is None:
+                yield
+        except ConfigError as error:
+            raise Refused(Code.INVALID, str(error)) from None
+        _check_new_topics(state, edit.settings)
         if not frame.dry_run:
             request.log_action()
             for client in edit.apply():

@@ -59,6 +59,12 @@ def members(mask: int, base: int) -> Sequence[int]:
     span = range(base + low, base + low + mask.bit_length())
     if not mask & (mask + 1):
         return span
+    if 12 * mask.bit_count() < len(span):  # So few are quicker to take one by one.
+        found = []
+        while mask:
+            found.append(span[top := mask.bit_length() - 1])
+            mask ^= 1 << top
+        return found[::-1]
     return list(compress(span, f"{mask:b}"[::-1].encode().translate(_DIGITS)))
 
 

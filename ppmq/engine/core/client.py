@@ -55,6 +55,8 @@ class Client:
         # This reserves room for a large reply, if there is any. Its argument says whether the command would
         # otherwise wait, in which case it is next run when there is room.
         self.reserve_reply: Callable[[bool], bool] = lambda wait: True
+        # Under these rights it was last found to be allowed every address of this topic.
+        self.publishes_all: tuple[Access, str] | None = None
         self._id = ""
 
     def who(self) -> str:

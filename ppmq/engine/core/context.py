@@ -26,8 +26,8 @@ class Dispatcher(Protocol):
 class Context:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.writes = WriteBatch(store)
-        self.wall = Scheduler(lambda: clock.time_ns())
-        self.monotonic = Scheduler(lambda: clock.monotonic_ns())
+        self.wall = Scheduler(clock.time_ns)
+        self.monotonic = Scheduler(clock.monotonic_ns)
         self.background: deque[SlicedWork] = deque()  # These take turns, one slice at a time.
         self.dispatchers: dict[Dispatcher, None] = {}  # These may have something to send after the commit.
         self.page_caches = PageCaches()

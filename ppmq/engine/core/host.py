@@ -32,8 +32,11 @@ class Host(Protocol):
     def hang_up(self, name: str) -> None:
         """The subscriber was deleted, or has another Socket now."""
 
-    def reread(self) -> ConfigReload:
-        """Read the config file again, or raise ConfigError."""
+    def begin_reload(self) -> None:
+        """Begin to read the config file again."""
+
+    def poll_reload(self) -> ConfigReload | None:
+        """Return the edit once the file is read, or raise ConfigError. This may wait for a moment."""
 
     def nodes(self) -> list[str]:
         """Return the names of the cluster's nodes, with our own first."""

@@ -91,12 +91,14 @@ class Appended(Struct, gc=False):
 
 def make_batch(messages: list[Message], options: PublishOptions = NO_OPTIONS) -> Batch:
     """Measure the messages. Every limit on bytes in a topic or on the disk goes by this measure."""
-    if messages and type(messages[0]) is FastMessage:
-        fields = PRIORITY if any(map(priority_of, messages)) else 0
+    if (count := len(messages)) and type(messages[0]) is FastMessage:
+        fields = PRIORITY if (any(map(priority_of, messages)) if count > 1 else messages[0].priority) else 0
     else:
         fields = _normalise(messages)
     encoded = encode_lines(messages)
-    size_bytes = len(encoded) + (_STAMP_BYTES + len(options.publisher or b"")) * len(messages)
+    size_bytes = len(encoded) + _STAMP_BYTES * count
+    if options.publisher:
+        size_bytes += len(options.publisher) * count
     return Batch(messages, encoded, fields, options, size_bytes)
 
 

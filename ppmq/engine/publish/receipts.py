@@ -5,6 +5,7 @@ filter of the rest, so that a new receipt seldom needs a read.
 """
 
 from collections.abc import Sequence
+from mmap import MAP_PRIVATE, mmap
 
 from msgspec import Struct, msgpack
 
@@ -14,7 +15,7 @@ from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.core.ttl_store import GRACE_NS
 from ppmq.engine.topics.topic import Topic
 
-_FILTER_BYTES = 512 << 10
+_SLOT_MASK = (1 << 19) - 1
 _SWEEP_KEYS = 2 * SLICE
 _PAUSE_NS_A_RECEIPT = (
     20_000  # Sweeps are this far apart for each receipt, so they take a small share of time.
@@ -34,7 +35,7 @@ _decode = msgpack.Decoder(StoredReceipt).decode
 
 
 def receipt_key(topic: Topic, user: str, receipt: str) -> bytes:
-    return keys.RECEIPTS + keys.u64(topic.id) + f"{user}\0{receipt}".encode()
+    return topic.receipt_prefix + f"{user}\0{receipt}".encode()
 
 
 class Receipts:
@@ -45,38 +46,39 @@ class Receipts:
         self._timer = Timer(context.wall, self._start_sweep)
         self._next_expiry_ns = _NEVER_NS
         self._next_sweep_ns = 0  # No sweep begins before this time.
-        self._filter: _BloomFilter | None = _BloomFilter()  # Without one, any receipt may be stored.
-        self._next_filter: _BloomFilter | None = None  # The running sweep builds this one.
+        self._filter = _new_filter()
+        self._next_filter: mmap | None = None  # The running sweep builds this one.
+        self._filter_has_all = True
         if self._writes.scan(keys.RECEIPTS, keys.end(keys.RECEIPTS), 1):
-            self._filter = None
+            self._filter_has_all = False
             self._start_sweep()
 
     def offsets(self, key: bytes) -> Sequence[int] | None:
         """Return the offsets that the frame with this receipt got, if it was stored."""
-        if (self._filter and key not in self._filter) or not (stored := self._writes.get(key)):
+        is_new = self._filter_has_all and not self._filter[hash(key) & _SLOT_MASK]
+        if is_new or not (stored := self._writes.get(key)):
             return None
         return [offset for first, count in _decode(stored).runs for offset in range(first, first + count)]
 
     def remember(self, key: bytes, runs: Runs, ttl_ns: int) -> None:
         expires_ns = self._now_ns() + (ttl_ns if ttl_ns > GRACE_NS else GRACE_NS)
         self._writes.put(key, _encode((expires_ns, runs)))
-        if self._filter:
-            self._filter.add(key)
-        if self._next_filter:
-            self._next_filter.add(key)
+        self._filter[hash(key) & _SLOT_MASK] = 1
+        if self._next_filter is not None:
+            self._next_filter[hash(key) & _SLOT_MASK] = 1
         if expires_ns < self._next_expiry_ns:
             self._expect_expiry(expires_ns)
 
     def _expect_expiry(self, expires_ns: int) -> None:
         self._next_expiry_ns = expires_ns
-        if not self._next_filter:
+        if self._next_filter is None:
             self._timer.fire_by(max(expires_ns, self._next_sweep_ns))
 
     def _start_sweep(self) -> None:
-        self._next_filter, self._next_expiry_ns = _BloomFilter(), _NEVER_NS
+        self._next_filter, self._next_expiry_ns = _new_filter(), _NEVER_NS
         self._context.background.append(self._sweep(self._next_filter))
 
-    def _sweep(self, kept: "_BloomFilter") -> SlicedWork:
+    def _sweep(self, kept: mmap) -> SlicedWork:
         start, stop, count = keys.RECEIPTS, keys.end(keys.RECEIPTS), 0
         while True:
             pairs, now_ns, expired = self._writes.scan(start, stop, _SWEEP_KEYS), self._now_ns(), []
@@ -84,7 +86,7 @@ class Receipts:
                 if (expires_ns := max(_decode(stored).expires_ns, self._kept_until_ns)) <= now_ns:
                     expired.append(key)
                 else:
-                    kept.add(key)
+                    kept[hash(key) & _SLOT_MASK] = 1
                     self._next_expiry_ns = min(self._next_expiry_ns, expires_ns)
             if expired:
                 self._writes.update(dict.fromkeys(expired))
@@ -93,25 +95,12 @@ class Receipts:
                 break
             start = pairs[-1][0] + b"\0"
             yield
-        self._filter, self._next_filter = kept, None
+        self._filter, self._next_filter, self._filter_has_all = kept, None, True
         self._next_sweep_ns = now_ns + max(GRACE_NS, count * _PAUSE_NS_A_RECEIPT)
         if self._next_expiry_ns < _NEVER_NS:
             self._expect_expiry(self._next_expiry_ns)
 
 
-class _BloomFilter:
-    """It has one hash, and takes its memory when the first key is added."""
-
-    __slots__ = ("_bits",)
-
-    def __init__(self) -> None:
-        self._bits = bytearray()
-
-    def __contains__(self, key: bytes) -> bool:
-        number = hash(key)
-        return bool(self._bits and self._bits[number % _FILTER_BYTES] >> (number >> 60 & 7) & 1)
-
-    def add(self, key: bytes) -> None:
-        number = hash(key)
-        self._bits = self._bits or bytearray(_FILTER_BYTES)
-        self._bits[number % _FILTER_BYTES] |= 1 << (number >> 60 & 7)
+def _new_filter() -> mmap:
+    """Make a Bloom filter with one hash and a byte for each slot. It takes memory only as it is written."""
+    return mmap(-1, _SLOT_MASK + 1, MAP_PRIVATE)

@@ -1,5 +1,7 @@
 """How the newer version of a key replaces the older one in a queue."""
 
+from bisect import bisect_left
+
 from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS
 from ppmq.engine.core.context import Context
 from ppmq.engine.queue.in_flight import InFlightTable
@@ -23,32 +25,33 @@ class Replacer:
     ) -> None:
         """Enqueue what `DedupeIndex.add_all` has returned for one page. None of it may wait or expire."""
         store, moved = self._store, dict[str, tuple[int, int]]()
-        in_place: dict[int, Reference] = {}  # The keys are positions.
+        lanes, with_metadata = store.lanes, store.with_metadata.page
+        pairs: dict[int, tuple[Reference, Reference]] = {}  # Each is under the new version's position.
         for offset, message, entry in repeats:
             key, priority = message.key or "", message.priority
             position, old_priority = moved.get(key, entry)
-            if position in in_place:
-                store.replace_in_place(self._with_lines(in_place, copy_lines))
-                in_place.clear()
-            lane = store.lanes.get(fresh_lane(old_priority))
-            page, bit = position >> PAGE_BITS, BITS[position % PAGE]
-            if lane and lane.waiting(page) & bit and not store.with_metadata.page(page) & bit:
-                # This is the usual case, in which the older version is plain and waits.
-                if priority >= old_priority:
-                    in_place[position] = Reference(position, offset, old_priority, fresh_lane(old_priority))
-                    continue
-                store.replace_plain(fresh_lane(old_priority), page, bit)
-                store.add_plain(fresh_lane(priority), offset >> PAGE_BITS, BITS[offset % PAGE])
-                moved[key] = offset, priority
+            if position in pairs:  # The key has come before in this batch.
+                self._replace_waiting(pairs, copy_lines)
+            page, bit, number = position >> PAGE_BITS, BITS[position % PAGE], 2 * old_priority + 1
+            if with_metadata(page) & bit:
+                old: Reference | None = store.metadata(position)
             else:
-                new = Reference(offset, offset, priority, fresh_lane(priority))
-                if old := store.at(position, old_priority):
-                    self.replace(old, new, now_ns, copy_lines)
-                store.add(new)
-                moved[key] = new.position, new.priority
-        store.replace_in_place(self._with_lines(in_place, copy_lines))
-        for key, entry in moved.items():
-            store.index.update(key, *entry)
+                old = Reference(position, position, old_priority, number)
+            if old and not old.expires_ns and (lane := lanes.get(number)) and lane.waiting(page) & bit:
+                # This is the usual case, in which the older version has neither been sent nor has a timer.
+                if priority >= old_priority:
+                    pairs[position] = old, Reference(position, offset, old_priority, number)
+                else:
+                    pairs[offset] = old, Reference(offset, offset, priority, 2 * priority + 1)
+                    moved[key] = offset, priority
+                continue
+            new = Reference(offset, offset, priority, fresh_lane(priority))
+            if old := store.at(position, old_priority):
+                self.replace(old, new, now_ns, copy_lines)
+            store.add(new)
+            moved[key], lanes = (new.position, new.priority), store.lanes
+        self._replace_waiting(pairs, copy_lines)
+        store.index.update(moved)
 
     def replace(self, old: Reference, new: Reference, now_ns: int, copy_line: bool) -> None:
         """End the old version of a key, and give the new one what it inherits."""
@@ -68,7 +71,7 @@ class Replacer:
         elif old.lane != DEAD:
             if new.priority >= old.priority:
                 new.position, new.priority = old.position, old.priority
-                self._with_lines({new.position: new}, copy_line)
+                self._copy_lines([new] if copy_line else [])
             new.due_ns = min(old.due_ns, new.due_ns)
             if new.due_ns:
                 new.lane = DELAYED
@@ -77,13 +80,21 @@ class Replacer:
             else:
                 new.lane = fresh_lane(new.priority)
 
-    def _with_lines(self, references: dict[int, Reference], copy_lines: bool) -> list[Reference]:
+    def _replace_waiting(self, pairs: dict[int, tuple[Reference, Reference]], copy_lines: bool) -> None:
+        if copy_lines:
+            self._copy_lines([new for _, new in pairs.values() if new.position != new.offset])
+        if pairs:
+            self._store.replace_waiting(list(pairs.values()))
+            pairs.clear()
+
+    def _copy_lines(self, references: list[Reference]) -> None:
         """The references must be in the order of their offsets."""
-        record, end = None, 0
-        for reference in references.values() if copy_lines else ():
-            if record is None or reference.offset >= end:
-                record = self._store.log.record(reference.offset)
-                end = record.first + record.count
-            if len(line := record.line(reference.offset)) <= _COPIED_BYTES:
-                reference.line = line
-        return list(references.values())
+        offsets, start = [reference.offset for reference in references], 0
+        while start < len(offsets):
+            record = self._store.log.record(offsets[start])
+            stop = bisect_left(offsets, record.first + record.count)
+            for reference, line in zip(
+                references[start:stop], record.lines(offsets[start:stop]), strict=True
+            ):
+                reference.line = line if len(line) <= _COPIED_BYTES else None
+            start = stop

@@ -8,7 +8,7 @@ from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.protocol.frames import Message
 
 _ENTRY = Packing(">QH")
-_SLOTS = 1 << 22
+_SLOTS = 1 << 21
 _SATURATED = 255  # A slot that has reached this value has lost count, and stays there.
 
 
@@ -70,9 +70,10 @@ class DedupeIndex:
         self._writes.update(added)
         return repeats
 
-    def update(self, key: str, position: int, priority: int) -> None:
-        """The key must be in the index."""
-        self._writes.put(self._prefix + key.encode(), _ENTRY.pack(position, priority))
+    def update(self, entries: dict[str, tuple[int, int]]) -> None:
+        """Give keys that are in the index another position and priority."""
+        prefix = self._prefix
+        self._writes.update({prefix + key.encode(): _ENTRY.pack(*entry) for key, entry in entries.items()})
 
     def remove(self, keys: Iterable[str]) -> None:
         """Each key must be in the index."""

@@ -207,7 +207,7 @@ class Queue:
         if key and (repeats := store.index.add_all((offset,), (message,))):
             if old := store.at(*repeats[0][2]):
                 self._replacer().replace(old, reference, now_ns, new.copy_lines)
-            store.index.update(key, reference.position, reference.priority)
+            store.index.update({key: (reference.position, reference.priority)})
         if 0 < reference.expires_ns <= now_ns:
             if key:
                 store.index.remove((key,))

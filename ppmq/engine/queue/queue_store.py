@@ -4,6 +4,7 @@ A subscriber's queue and an MQTT session's each have a QueueStore, and nothing e
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -234,24 +235,34 @@ class QueueStore:
         self.lane(to_lane).add(page, mask)
         self._writes.mark_dirty(self)
 
-    def replace_plain(self, lane: int, page: int, mask: int) -> None:
-        """End messages whose newer versions go elsewhere. The caller updates their keys in the index."""
-        self._remove_plain(lane, page, mask)
-        self.state.replaced += mask.bit_count()
+    def replace_waiting(self, pairs: list[tuple[Reference, Reference]]) -> None:
+        """Replace each old version by its new one, which either takes its position or is plain.
 
-    def replace_in_place(self, references: list[Reference]) -> None:
-        """Let newer versions, all of one page, take the positions of plain messages."""
-        if not references:
-            return
-        add, prefix, count = self.with_metadata.add, self._metadata_key, len(references)
-        positions = [reference.position for reference in references]
-        for position in positions:
-            add(position >> PAGE_BITS, BITS[position % PAGE])
-        self._writes.update({prefix + keys.u64(each.position): _encode(each) for each in references})
-        self.log.hold(references[0].offset >> PAGE_BITS, mask_of([each.offset for each in references]))
-        self.log.release_all(positions)
-        self.state.enqueued += count
-        self.state.replaced += count
+        The new ones share a page, and none of either has a timer. The caller updates the dedupe index.
+        """
+        prefix, with_metadata, u64 = self._metadata_key, self.with_metadata, keys.u64
+        writes: dict[bytes, bytes | None] = {}
+        entering: dict[int, int] = defaultdict(int)  # The keys are lanes.
+        for old, new in pairs:
+            page, bit = old.position >> PAGE_BITS, BITS[old.position % PAGE]
+            if new.position == old.position:
+                writes[prefix + u64(old.position)] = _encode(new)
+                if old.position == old.offset:
+                    with_metadata.add(page, bit)
+                continue
+            self.lanes[old.lane].remove(page, bit)
+            entering[new.lane] |= BITS[new.offset % PAGE]
+            if old.position != old.offset:
+                writes[prefix + u64(old.position)] = None
+                with_metadata.remove(page, bit)
+        page = pairs[0][1].offset >> PAGE_BITS
+        for lane, mask in entering.items():
+            self.lane(lane).add(page, mask)
+        self.log.hold(page, mask_of([new.offset for _, new in pairs]))
+        self.log.release_all([old.offset for old, _ in pairs])
+        self.state.enqueued += len(pairs)
+        self.state.replaced += len(pairs)
+        self._writes.update(writes)
         self._writes.mark_dirty(self)
 
     def ack(self, lane: int, page: int, mask: int, references: Collection[Reference] = ()) -> None:
@@ -280,7 +291,7 @@ class QueueStore:
             inside = bisect_left(rest, record.first + record.count)
             if record.deduped:
                 self.index.remove(record.keys_of(rest[:inside]))
-                self._context.effort += effort.ORDERED_MESSAGE * 2 * inside
+                self._context.effort += effort.KEYED_MESSAGE * inside
             rest = rest[inside:]
         self._remove_plain(lane, page, mask)
         self.count_drops(offsets, reason)

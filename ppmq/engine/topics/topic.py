@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ppmq.config.settings import SubscriberSettings, TopicSettings
-from ppmq.engine.core import effort
+from ppmq.engine.core import effort, keys
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.log.batch import RETAIN, Appended, Batch, HistoryRetention
@@ -39,6 +39,7 @@ class Topic:
         self._now_ns = context.wall.now_ns
         self.id = topic_id
         self.name = name
+        self.receipt_prefix = keys.RECEIPTS + keys.u64(topic_id)
         self.log = Log(context, services.records, topic_id)
         self.cursors = Cursors(context.writes, topic_id, self.log)
         self.history = History(context, self.log)
@@ -49,7 +50,7 @@ class Topic:
         self.reserved = 0
         self.reserved_bytes = 0
         self._sliced_fan_out = SlicedFanOut(context, self.log, self.queues.values(), self._trim)
-        self._trimmer: Trimmer | None = None
+        self.trimmer: Trimmer | None = None
         self.configure(None)
 
     def configure(self, settings: TopicSettings | None) -> None:
@@ -94,7 +95,7 @@ class Topic:
 
     def is_behind(self) -> bool:
         """Say whether earlier publishes have left work to later turns. More of them should wait."""
-        return self.log.state.fan_out is not None or (self._trimmer is not None and self._trimmer.is_running)
+        return self.log.state.fan_out is not None or (self.trimmer is not None and self.trimmer.is_running)
 
     def unqueued_count(self) -> int:
         """Count the messages that are in the log, and not yet in every queue."""
@@ -164,11 +165,11 @@ class Topic:
 
     def _trim(self, incoming_bytes: int) -> None:
         if self.settings.max_bytes and self.settings.when_full == "drop":
-            self._trimmer = self._trimmer or Trimmer(
+            self.trimmer = self.trimmer or Trimmer(
                 self._services.context,
                 self.log,
                 self.cursors,
                 self.history,
                 lambda: [*self.queues.values(), *self.deleting_queues],
             )
-            self._trimmer.trim(self.settings.max_bytes, incoming_bytes)
+            self.trimmer.trim(self.settings.max_bytes, incoming_bytes)

@@ -22,6 +22,8 @@ from ppmq.storage.overlay import Overlay
 
 _GENERATION = END + b"generation"  # This key sorts beyond every scan.
 _ENTRY_BYTES = HALF_BYTES * 3 // 4  # A larger commit goes straight to LevelDB.
+# Waiting for a checkpoint pays where it saves rewrites of many keys. A few large values only take memory.
+_BULK_BYTES, _BULK_KEYS = HALF_BYTES // 3, 512
 _IDLE_BYTES = 16 << 10  # The reclaiming of space leaves this much in the journal, which saves it a sync.
 
 _encode = msgpack.Encoder().encode
@@ -77,6 +79,9 @@ class JournaledStore:
         return self._level.snapshot()
 
     def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
+        if self._older and self._other_half_is_free:  # Its checkpoint has ended, so its memory can go.
+            self._level.finish_write()
+            self._older = Overlay()
         # The values are measured first, so that a large commit is never copied for nothing.
         is_small = self._journal.generation and sum(map(len, filter(None, batch.values()))) <= _ENTRY_BYTES
         if not is_small or len(entry := _encode(batch)) > _ENTRY_BYTES or not self._make_room(len(entry)):
@@ -142,8 +147,11 @@ class JournaledStore:
     def _make_room(self, size_bytes: int) -> bool:
         """Switch to the journal's other half if the current one is full. Say whether there is room now."""
         current = self._journal.generation
-        if not current or self._journal.has_room(size_bytes):
-            return current is not None
+        if not current:
+            return False
+        is_bulky = self._recent_bytes > _BULK_BYTES and len(self._recent) < _BULK_KEYS
+        if self._journal.has_room(size_bytes) and not is_bulky:
+            return True
         self._level.finish_write()
         if not self._other_half_is_free:
             self._journal.generation = None
