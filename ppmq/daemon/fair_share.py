@@ -1,7 +1,6 @@
 """Shares a bounded stretch of the event loop among all who have work for it."""
 
-from collections.abc import Callable, Collection
-from itertools import takewhile
+from collections.abc import Callable, Collection, Iterable
 from typing import Generic, Protocol, TypeVar
 
 from ppmq.daemon.listening_clock import ListeningClock
@@ -32,6 +31,8 @@ class FairShare(Generic[_Source]):
         self.is_crowded = False  # The last stretch left some unserved.
         self.until_ns = 0  # Whoever is being served should stop at this time.
         self._left_bytes = 0
+        # One large frame took the time of both halves, so the next stretch is for those with little to do.
+        self._has_overrun = False
 
     def serve(
         self, waiting: Collection[_Source], work: Callable[[_Source], int]
@@ -41,15 +42,17 @@ class FairShare(Generic[_Source]):
         `work` returns how many bytes it handled.
         """
         served: dict[_Source, None] = {}
-        rest: dict[_Source, None] = {}
-        self._half(waiting, work, served)
-        if len(served) < len(waiting):
-            others = [source for source in waiting if source not in served]
-            smallest = sorted(others, key=lambda source: source.backlog_bytes())
-            if self._now_ns() > self.until_ns + HALF_NS:  # One large frame has taken the time of both halves.
-                smallest = list(takewhile(lambda source: source.backlog_bytes() < _LITTLE_BYTES, smallest))
-            self._half(smallest, work, served)
-            rest = {source: None for source in others if source not in served}
+        if self._has_overrun:
+            self._has_overrun = False
+            little = [source for source in waiting if source.backlog_bytes() < _LITTLE_BYTES]
+            self._half(_smallest_first(little), work, served)
+        if not served:
+            self._half(waiting, work, served)
+            if len(served) < len(waiting):
+                self._has_overrun = self._now_ns() > self.until_ns + HALF_NS
+                if not self._has_overrun:
+                    self._half(_smallest_first(s for s in waiting if s not in served), work, served)
+        rest = {s: None for s in waiting if s not in served} if len(served) < len(waiting) else {}
         if rest or self.is_crowded:
             self._clock.note_served(served, rest)
             self.is_crowded = bool(rest)
@@ -73,3 +76,7 @@ class FairShare(Generic[_Source]):
             self._left_bytes -= work(source)
             if self._left_bytes <= 0 or now_ns() >= until_ns:
                 return
+
+
+def _smallest_first(sources: Iterable[_Source]) -> list[_Source]:
+    return sorted(sources, key=lambda source: source.backlog_bytes())

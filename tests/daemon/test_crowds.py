@@ -48,6 +48,16 @@ def test_slow_work_ends_a_turn_and_small_work_that_keeps_coming_starves_nobody()
     assert order == large
 
 
+def test_small_work_has_a_turn_of_its_own_between_frames_that_each_overrun_one():
+    clock = HandClock()
+    share, large, small = FairShare(ListeningClock(clock)), [Job(MIB) for _ in range(3)], Job(1)
+    waiting, turns = dict.fromkeys([*large, small]), []
+    while waiting:
+        served, waiting = share.serve(waiting, lambda job: clock.tick(job in large) or 0)
+        turns.append(list(served))
+    assert turns == [large[:1], [small], large[1:2], large[2:]]
+
+
 def test_one_connection_with_slow_frames_does_not_keep_the_turn(in_process, monkeypatch):
     rig = in_process(one_queue())
     hog, bystander, engine = rig.connect(), rig.connect(), rig.engine_loop.engine
