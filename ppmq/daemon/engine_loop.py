@@ -163,8 +163,7 @@ class EngineLoop:
     def _turn(self) -> None:
         self._soon = False
         active, self._active, clock = self._active, {}, self.clock
-        clock.stop_listening()
-        self.busy_since_ns = clock.real_ns()
+        self.busy_since_ns = clock.stop_listening()
 
         def send_replies() -> None:
             clock.discount()
@@ -182,12 +181,12 @@ class EngineLoop:
             else:
                 send_replies()
         except Exception as error:
+            clock.discount()
             self._active |= active
             self._discard_engine(error)
             return
         finally:
             self.busy_since_ns = 0
-            clock.discount()
         if engine is None:
             if self._store:
                 self._sleep(_RELOAD_S)
@@ -211,10 +210,10 @@ class EngineLoop:
                     engine.writes.sync_all()
                 return active
         else:
-            share.begin()
+            share.begin(self.busy_since_ns)
             for source in active:
                 source.work(engine)
-        if engine:
+        if engine and self._served:
             self._join_group_commit(active, engine)
         return active
 
@@ -289,8 +288,8 @@ class EngineLoop:
         writes = self.engine.writes
         idle, self._commits_seen = writes.commits == self._commits_seen, writes.commits
         freed_bytes, writes.freed_bytes = writes.freed_bytes, 0
-        self.clock.stop_listening(0)  # A turn may follow before the sockets are read again.
-        self.busy_since_ns = self.clock.real_ns()
+        # None of this counts, since a turn may follow before the sockets are read again.
+        self.busy_since_ns = self.clock.stop_listening(0)
         try:
             if writes.store.reclaim(freed_bytes, idle) or not idle:
                 self._reclaim_soon()

@@ -58,8 +58,8 @@ class FairShare(Generic[_Source]):
             self.is_crowded = bool(rest)
         return served, rest
 
-    def begin(self) -> None:
-        self.until_ns, self._left_bytes = self._now_ns() + HALF_NS, HALF_BYTES
+    def begin(self, now_ns: int) -> None:
+        self.until_ns, self._left_bytes = now_ns + HALF_NS, HALF_BYTES
 
     def spend(self, size_bytes: int) -> bool:
         """Count work against the present half, and return whether more fits."""
@@ -69,7 +69,7 @@ class FairShare(Generic[_Source]):
     def _half(
         self, sources: Collection[_Source], work: Callable[[_Source], int], served: dict[_Source, None]
     ) -> None:
-        self.begin()
+        self.begin(self._now_ns())
         now_ns, until_ns = self._now_ns, self.until_ns
         for source in sources:
             served[source] = None

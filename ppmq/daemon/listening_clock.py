@@ -33,15 +33,17 @@ class ListeningClock:
     def now_s(self) -> float:
         return self.monotonic_ns() / SECOND_NS
 
-    def stop_listening(self, counted_ns: int = _COUNTED_NS) -> None:
-        """Note that clients go unheard from now on. The first `counted_ns` of that still count.
+    def stop_listening(self, counted_ns: int = _COUNTED_NS) -> int:
+        """Note that clients go unheard from now on, and return the real time.
 
-        Under a crowd, that is granted once for each round in which all have been served.
+        The first `counted_ns` still count. Under a crowd, that is once in each round that serves them all.
         """
+        now_ns = self.real_ns()
         if not self._unheard:
-            self._counts_until_ns = self.real_ns() + counted_ns
+            self._counts_until_ns = now_ns + counted_ns
             if self._postponed:
                 self._unheard = self._postponed.copy()
+        return now_ns
 
     def discount(self) -> None:
         """Leave out the time since `stop_listening` that does not count."""

@@ -28,7 +28,7 @@ class ReadQueue:
         """Return whether input may be handled now. If not, it must be postponed."""
         if not self._in_pass:
             self._in_pass = True
-            self._share.begin()
+            self._share.begin(self._clock.real_ns())
             asyncio.get_running_loop().call_soon(self._end_pass)
         return not self._waiting and self._share.spend(0)
 
