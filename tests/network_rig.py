@@ -95,3 +95,35 @@ class Authority:
         if cert:
             context.load_cert_chain(cert)
         return context
+
+
+class Certificates:
+    """Signs client certificates with any common names, which trustme cannot."""
+
+    def __init__(self, folder, authority):
+        import trustme
+
+        self._ca, self._folder, self._authority = trustme.CA(), folder, authority
+        self._ca.cert_pem.write_to_path(folder / "clients.pem")
+        self.tls = {**authority.tls, "ClientCa": str(folder / "clients.pem"), "UserFromCert": True}
+
+    def context(self, *names):
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes, serialization
+
+        leaf = self._ca.issue_cert("client.test")
+        model = x509.load_pem_x509_certificate(leaf.cert_chain_pems[0].bytes())
+        parts = [(x509.NameOID.ORGANIZATION_NAME, "test"), *((x509.NameOID.COMMON_NAME, n) for n in names)]
+        signed = x509.CertificateBuilder(
+            model.issuer,
+            x509.Name([x509.NameAttribute(*part) for part in parts]),
+            *(model.public_key(), model.serial_number),
+            *(
+                model.not_valid_before_utc.replace(tzinfo=None),
+                model.not_valid_after_utc.replace(tzinfo=None),
+            ),
+            list(model.extensions),
+        ).sign(serialization.load_pem_private_key(self._ca.private_key_pem.bytes(), None), hashes.SHA256())
+        path = self._folder / "client.pem"
+        path.write_bytes(leaf.private_key_pem.bytes() + signed.public_bytes(serialization.Encoding.PEM))
+        return self._authority.context(path)

@@ -10,9 +10,9 @@ import click
 
 from ppmq.cli.options import config_option
 from ppmq.config.bridges import BridgeSettings, BrokerUrl
-from ppmq.config.errors import ConfigError, did_you_mean
+from ppmq.config.errors import ConfigError
 from ppmq.config.extras import how_to_install
-from ppmq.config.loading import Loaded, load
+from ppmq.config.loading import choose, load
 from ppmq.daemon import logs
 from ppmq.protocol.errors import Error, quoted
 
@@ -34,7 +34,7 @@ def command(names: tuple[str, ...], config: Path | None) -> None:
     logs.set_up()
     for warning in loaded.warnings:
         logs.log.warning("%s", warning)
-    chosen = _choose(loaded, names)
+    chosen = choose(loaded, "bridge", {each.name: each for each in loaded.settings.bridges}, names)
     if not find_spec("paho"):
         raise ConfigError(f"a bridge needs paho-mqtt: {how_to_install('bridge')}")
     from ppmq.bridge.runner import STOP_S, Bridge
@@ -55,19 +55,6 @@ def command(names: tuple[str, ...], config: Path | None) -> None:
         thread.join(max(0, deadline_s - time.monotonic()))
     if not is_whole:
         raise Error("a bridge has failed, for the reason above")
-
-
-def _choose(loaded: Loaded, names: tuple[str, ...]) -> list[BridgeSettings]:
-    known = {bridge.name: bridge for bridge in loaded.settings.bridges}
-    if loaded.path is None:
-        raise ConfigError("bridges are defined in a config file; name one with --config")
-    if not known:
-        raise ConfigError(f"{loaded.path} has no Bridges")
-    for name in names:
-        if name not in known:
-            hint = did_you_mean(name, known) or f"; it has {', '.join(known)}"
-            raise ConfigError(f"{loaded.path} has no bridge {quoted(name)}{hint}")
-    return [known[name] for name in dict.fromkeys(names or known)]
 
 
 def _url(bridge: BridgeSettings) -> BrokerUrl:

@@ -11,8 +11,7 @@ import click
 
 from ppmq.cli.options import config_option, endpoint_options, json_option, printable
 from ppmq.cli.tables import counted, show
-from ppmq.config.errors import ConfigError, did_you_mean
-from ppmq.config.loading import load
+from ppmq.config.loading import choose, load
 from ppmq.config.pipelines import PipelineSettings
 from ppmq.config.settings import Settings
 from ppmq.protocol.errors import Error, quoted
@@ -183,15 +182,6 @@ def _choose(config: Path | None, names: tuple[str, ...]) -> tuple[Settings, list
     loaded = load(config)
     for warning in loaded.warnings:
         click.echo(f"ppmq: {warning}", err=True)
-    known = {pipeline.name: pipeline for pipeline in loaded.settings.pipelines}
-    if loaded.path is None:
-        raise ConfigError("pipelines are defined in a config file; name one with --config")
-    if not known:
-        raise ConfigError(f"{loaded.path} has no Pipelines")
-    for name in names:
-        if name not in known:
-            hint = did_you_mean(name, known) or f"; it has {', '.join(known)}"
-            raise ConfigError(f"{loaded.path} has no pipeline {quoted(name)}{hint}")
-    chosen = [known[name] for name in dict.fromkeys(names or known)]
+    chosen = choose(loaded, "pipeline", {each.name: each for each in loaded.settings.pipelines}, names)
     require(needs_delta=any(each.to.delta or any(t.delta for t in each.tables.values()) for each in chosen))
     return loaded.settings, chosen

@@ -1,6 +1,7 @@
 """This module finds, reads and checks the config."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,12 +9,14 @@ from msgspec.structs import replace
 from ppmq.config import document
 from ppmq.config.consistency import faults
 from ppmq.config.converter import Converter
-from ppmq.config.errors import ConfigError, Mistake
+from ppmq.config.errors import ConfigError, Mistake, did_you_mean
 from ppmq.config.locations import default_data_path, default_socket, find_config
 from ppmq.config.settings import Settings
+from ppmq.protocol.errors import quoted
 
-__all__ = ["ConfigError", "Loaded", "load"]
+__all__ = ["ConfigError", "Loaded", "choose", "load"]
 
+_T = TypeVar("_T")
 _NOTES = 5  # An error is shown with up to this many warnings.
 
 
@@ -37,6 +40,19 @@ def load(path: Path | None) -> Loaded:
         notes = [f"\n{warning.in_file(path)}" for warning in converter.warnings[:_NOTES]]
         raise ConfigError(mistake.in_file(path) + "".join(notes)) from None
     return Loaded(settings, [warning.in_file(path) for warning in converter.warnings], path)
+
+
+def choose(loaded: Loaded, kind: str, known: dict[str, _T], names: tuple[str, ...]) -> list[_T]:
+    """Return the named pipelines or bridges, or without names all of them. Raise ConfigError for a lack."""
+    if loaded.path is None:
+        raise ConfigError(f"{kind}s are defined in a config file; name one with --config")
+    if not known:
+        raise ConfigError(f"{loaded.path} has no {kind.title()}s")
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known) or f"; it has {', '.join(known)}"
+            raise ConfigError(f"{loaded.path} has no {kind} {quoted(name)}{hint}")
+    return [known[name] for name in dict.fromkeys(names or known)]
 
 
 def _read(path: Path, converter: Converter) -> Settings:

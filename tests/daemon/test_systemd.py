@@ -44,7 +44,7 @@ def test_the_service_is_hardened():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("name", ["ppmq.service", "ppmq-pipeline@.service"])
+@pytest.mark.parametrize("name", ["ppmq.service", "ppmq-pipeline@.service", "ppmq-bridge.service"])
 def test_restarts_never_reach_the_start_limit(name):
     unit = (ROOT / "systemd" / name).read_text()
     values = {"StartLimitIntervalSec": 10, "StartLimitBurst": 5}  # These are systemd's defaults.

@@ -6,10 +6,7 @@ from contextlib import closing
 from http.client import HTTPSConnection
 
 import pytest
-import trustme
 from argon2 import PasswordHasher
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
 
 from ppmq.config.errors import ConfigError
 from ppmq.config.listeners import TlsSettings
@@ -17,7 +14,7 @@ from ppmq.config.users import Rights
 from ppmq.daemon.auth.password_file import read_password_file
 from ppmq.engine.core.access import ANONYMOUS, Access
 from tests.mqtt.device import OPEN, Device
-from tests.network_rig import PASSWORD, code, dial, logged_in, port_of, user
+from tests.network_rig import PASSWORD, Certificates, code, dial, logged_in, port_of, user
 from tests.rig import Peer, unused_port
 
 OWN = {"Publish": ["dev/%u/#"], "Subscribe": ["cmd/%c/#"], "Deny": ["dev/%u/config"]}
@@ -138,33 +135,6 @@ def test_a_factory_login_counts_as_none_only_where_nobody_has_a_password(broker)
     mq.daemon.write_config()
     mq.daemon.connect().ok(command="RELOAD")
     assert mq.connect(login=("admin", "admin")).reason == 0x86
-
-
-class Certificates:
-    """Signs client certificates with any common names, which trustme cannot."""
-
-    def __init__(self, folder, authority):
-        self._ca, self._folder, self._authority = trustme.CA(), folder, authority
-        self._ca.cert_pem.write_to_path(folder / "clients.pem")
-        self.tls = {**authority.tls, "ClientCa": str(folder / "clients.pem"), "UserFromCert": True}
-
-    def context(self, *names):
-        leaf = self._ca.issue_cert("client.test")
-        model = x509.load_pem_x509_certificate(leaf.cert_chain_pems[0].bytes())
-        parts = [(x509.NameOID.ORGANIZATION_NAME, "test"), *((x509.NameOID.COMMON_NAME, n) for n in names)]
-        signed = x509.CertificateBuilder(
-            model.issuer,
-            x509.Name([x509.NameAttribute(*part) for part in parts]),
-            *(model.public_key(), model.serial_number),
-            *(
-                model.not_valid_before_utc.replace(tzinfo=None),
-                model.not_valid_after_utc.replace(tzinfo=None),
-            ),
-            list(model.extensions),
-        ).sign(serialization.load_pem_private_key(self._ca.private_key_pem.bytes(), None), hashes.SHA256())
-        path = self._folder / "client.pem"
-        path.write_bytes(leaf.private_key_pem.bytes() + signed.public_bytes(serialization.Encoding.PEM))
-        return self._authority.context(path)
 
 
 def test_a_certificate_names_its_user_on_every_kind_of_listener(serve, authority, tmp_path):
