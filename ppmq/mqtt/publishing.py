@@ -1,5 +1,7 @@
 """Handles a client's publishes. Those in a row with one topic and QoS enter the engine as one batch."""
 
+from contextlib import suppress
+
 from ppmq.config.listeners import MqttSettings
 from ppmq.engine.log.batch import Batch, MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.registry import Sessions
@@ -92,6 +94,35 @@ class Publishing:
         self._packet_ids.append(publish.packet_id)
         if publish.retain:
             self.flush()
+
+    def take_alike(self, taken: list[wire.Packet], start: int) -> int:
+        """Add the packets from this index on that go with the last publish. Return the index of the next.
+
+        They have its name and QoS, a text payload, and no flags or properties, so few checks are left to do.
+        """
+        qos, name, messages_so_far = self._qos, self._name, self._messages
+        if not (messages_so_far and name) or qos == 2:
+            return start
+        usual, head, is_v5 = wire.PUBLISH | qos << 1, wire.binary(name), self._encoder.version == V5
+        id_at, route_key, packet_ids = len(head), self._route_key, self._packet_ids
+        payload_at = id_at + 2 * qos + is_v5
+        most_bytes, index = payload_at + self._limits.payload_bytes, start
+        stop = min(len(taken), start + self._quota) if qos else len(taken)
+        with suppress(UnicodeDecodeError):
+            while index < stop:
+                first_byte, body = taken[index]
+                if first_byte != usual or not (
+                    body.startswith(head) and payload_at <= len(body) <= most_bytes
+                ):
+                    break
+                packet_id = body[id_at] << 8 | body[id_at + 1] if qos else 0
+                if (qos and not packet_id) or (is_v5 and body[payload_at - 1]):
+                    break
+                messages_so_far.append(Message(None, body[payload_at:].decode(), route_key=route_key))
+                packet_ids.append(packet_id)
+                index += 1
+        self._quota -= qos * (index - start)
+        return index
 
     def release(self, packet_id: int) -> None:
         self.flush()

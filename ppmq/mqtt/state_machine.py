@@ -210,14 +210,18 @@ class MqttStateMachine:
     def _handle_packets(self, sessions: Sessions, session: Session, taken: list[wire.Packet]) -> None:
         publishing: Publishing | None = None
         acked: list[int] = []
-        version = self.encoder.version
+        version, index, count = self.encoder.version, 0, len(taken)
         goodbye: int | None = None  # This has the reason of its DISCONNECT.
         fault: FatalProtocolError | None = None
         try:
-            for first_byte, body in taken:
+            while index < count:
+                first_byte, body = taken[index]
+                index += 1
                 if first_byte >> 4 == 3:
                     publishing = publishing or self._publishing(sessions, session)
-                    publishing.take(packets.publish(first_byte, body, version))
+                    publishing.take(publish := packets.publish(first_byte, body, version))
+                    if index < count and taken[index][1].startswith(publish.name, 2):
+                        index = publishing.take_alike(taken, index)
                 elif first_byte == wire.PUBACK and len(body) == 2 and body != b"\0\0":
                     acked.append(body[0] << 8 | body[1])
                 elif first_byte == wire.PUBREL:

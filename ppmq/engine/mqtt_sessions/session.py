@@ -52,9 +52,11 @@ class SessionMessage(Struct, array_like=True, omit_defaults=True, gc=False):
 def packet_bytes(messages: Sequence[SessionMessage]) -> int:
     """Estimate how many bytes the messages take as packets, with a surcharge for the work on each."""
     size_bytes = sum([len(message.payload) + len(message.name) for message in messages]) + 64 * len(messages)
-    for tags in [message.tags for message in messages if message.tags]:
-        size_bytes += sum(map(len, tags)) + sum(map(len, tags.values())) + 128 * (len(tags) + 2)
-    return size_bytes + 1024 * len([message for message in messages if message.expires_ns])
+    for message in [message for message in messages if message.tags or message.expires_ns]:
+        if tags := message.tags:
+            size_bytes += sum(map(len, tags)) + sum(map(len, tags.values())) + 128 * (len(tags) + 2)
+        size_bytes += 1024 * bool(message.expires_ns)
+    return size_bytes
 
 
 class MqttSink(Protocol):
