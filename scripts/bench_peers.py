@@ -22,19 +22,25 @@ BROKERS = {
     "NATS JetStream*": partial(peers.running, peers.Nats),
     "Mosquitto*": partial(peers.running, peers.Mosquitto),
 }
+KEYED_BROKERS = {
+    "ppmq": partial(daemon.running, topic=daemon.KEYED_TOPIC, make_message=daemon.keyed),
+    "Redis Streams": partial(peers.running, peers.KeyedRedis),
+}
+KEYED, KEYED_MEMORY = "Keyed, messages/s", "Keyed memory, MiB"
 BATCHES, SINGLES = "Batches, messages/s", "One at a time, messages/s"
 LATENCY, MEMORY = "Latency, µs", "Memory, MiB"
 
 
-def batches(broker):
-    backlog = workloads.backlog(broker, 3000)
-    return {BATCHES: backlog.messages_per_s, MEMORY: backlog.memory_bytes / (1 << 20)}
+def backlog(rate_name, memory_name, broker):
+    measured = workloads.backlog(broker, 3000)
+    return {rate_name: measured.messages_per_s, memory_name: measured.memory_bytes / (1 << 20)}
 
 
 WORK = (
-    batches,
-    lambda broker: {SINGLES: workloads.singles(broker, 1.5)},
-    lambda broker: {LATENCY: workloads.latency_s(broker, 1000) * 1e6},
+    (BROKERS, partial(backlog, BATCHES, MEMORY)),
+    (KEYED_BROKERS, partial(backlog, KEYED, KEYED_MEMORY)),
+    (BROKERS, lambda broker: {SINGLES: workloads.singles(broker, 1.5)}),
+    (BROKERS, lambda broker: {LATENCY: workloads.latency_s(broker, 1000) * 1e6}),
 )
 
 
@@ -68,8 +74,8 @@ def chart(medians):
 @click.option("--chart", "chart_path", type=Path, help="Write an SVG chart there.")
 def main(rounds, chart_path):
     seen = defaultdict(partial(defaultdict, list))
-    for work in WORK * rounds:
-        for name, running in BROKERS.items():
+    for brokers, work in WORK * rounds:
+        for name, running in brokers.items():
             with running(Path(tempfile.gettempdir())) as broker:
                 for figure, value in work(broker).items():
                     seen[figure][name].append(value)
@@ -78,7 +84,8 @@ def main(rounds, chart_path):
     for figure, values in medians.items():
         pairs = zip(seen[figure]["ppmq"], seen[figure]["Redis Streams"], strict=True)
         ratio = median(ours / theirs for ours, theirs in pairs)
-        print(f"{figure:28}", *(f"{value:16,.0f}" for value in values.values()), f"{ratio:15.2f}")
+        cells = (f"{values[name]:16,.0f}" if name in values else " " * 16 for name in BROKERS)
+        print(f"{figure:28}", *cells, f"{ratio:15.2f}")
     if chart_path:
         chart_path.write_text(chart(medians))
 

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import hiredis
 from msgspec import json
 
+from ppmq.bench.daemon import keyed
 from ppmq.bench.workloads import BATCH, WINDOW
 
 
@@ -75,6 +76,42 @@ class RedisLink(Pulling):
         [(_, entries)] = next(reply for reply in iter(self.reply, None) if isinstance(reply, list))
         assert len(entries) == count
         return hiredis.pack_command(("XACK", "t", "s", *(entry_id for entry_id, _ in entries)))
+
+
+class KeyedRedisLink(RedisLink):
+    """Dedupe with priorities, as Redis's users build it: payloads in a hash, and keys in two sorted sets."""
+
+    PUBLISH = """
+        local serial = redis.call('INCRBY', 'serial', #KEYS) - #KEYS
+        for i, key in ipairs(KEYS) do
+            redis.call('HSET', 'payloads', key, ARGV[2 * i])
+            redis.call('ZADD', 'waiting', 'NX', ARGV[2 * i - 1] * 1e12 + serial + i, key)
+        end"""
+    TAKE = """
+        local popped, keys, leases = redis.call('ZPOPMIN', 'waiting', ARGV[1]), {}, {}
+        local now = redis.call('TIME')[1]
+        for i = 1, #popped, 2 do
+            keys[#keys + 1], leases[i], leases[i + 1] = popped[i], now, popped[i]
+        end
+        redis.call('ZADD', 'taken', unpack(leases))
+        return {keys, redis.call('HMGET', 'payloads', unpack(keys))}"""
+
+    def request(self, payloads):
+        messages = [keyed(payload) for payload in payloads]
+        keys = [message["Key"] for message in messages]
+        values = [field for message in messages for field in (message["Priority"], message["Payload"])]
+        return hiredis.pack_command(("EVAL", self.PUBLISH, len(keys), *keys, *values))
+
+    def await_confirm(self, count):
+        self.reply()
+
+    def pull(self, count):
+        return hiredis.pack_command(("EVAL", self.TAKE, 0, count))
+
+    def acks(self, count):
+        keys, payloads = next(reply for reply in iter(self.reply, None) if isinstance(reply, list))
+        assert len(payloads) == count
+        return b"".join(hiredis.pack_command((*c, *keys)) for c in [("ZREM", "taken"), ("HDEL", "payloads")])
 
 
 class NatsLink(Pulling):
@@ -156,6 +193,10 @@ class Redis:
         return self.link(self.address)
 
     subscriber = publisher
+
+
+class KeyedRedis(Redis):
+    link = KeyedRedisLink
 
 
 class Nats:

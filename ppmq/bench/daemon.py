@@ -1,4 +1,4 @@
-"""Starts a daemon to measure, and has clients for it that do the least that the protocol asks."""
+"""Starts a daemon to measure, and has bare clients for it that send the same frames as the Python client."""
 
 import socket
 import time
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from ppmq.bench.workloads import BATCH, WINDOW
+from ppmq.client.core.commands import unique_name
 from ppmq.demo.processes import Processes
 from ppmq.protocol.errors import Error
 
@@ -30,6 +31,7 @@ class _Delivered(Struct, rename="pascal", gc=False):
 
 
 class _Delivery(Struct):
+    epoch: str
     messages: list[_Delivered]
 
 
@@ -64,22 +66,23 @@ class BenchClient:
         self.sock.close()
 
     def read(self) -> bytes:
-        if client := self._lines.readline():
-            return client
+        if line := self._lines.readline():
+            return line
         raise Error("the daemon that was being measured has closed the connection")
 
     def request(self, payloads: Sequence[str]) -> bytes:
-        return (
-            json.encode({"id": 1, "topic": "t", "messages": list(map(self._make_message, payloads))}) + b"\n"
-        )
+        messages = list(map(self._make_message, payloads))
+        return json.encode({"id": 1, "topic": "t", "messages": messages, "receipt": unique_name()}) + b"\n"
 
     def await_confirm(self, count: int) -> None:
         if not (reply := _decode_reply(self.read())).ok:
             raise Error(f"a publish was refused: {reply.error['message']}")
 
     def take(self, left: int) -> int:
-        offsets = [message.offset for message in _decode_delivery(self.read()).messages]
-        self.sock.sendall(b'{"topic":"t","subscriber":"s","acks":%b}\n' % json.encode(offsets))
+        delivery = _decode_delivery(self.read())
+        offsets = [message.offset for message in delivery.messages]
+        acks = {"topic": "t", "subscriber": "s", "acks": offsets, "epoch": delivery.epoch}
+        self.sock.sendall(json.encode(acks) + b"\n")
         return len(offsets)
 
 
@@ -104,7 +107,7 @@ class BenchDaemon:
 
     def subscriber(self) -> BenchClient:
         client = self.publisher()
-        client.sock.sendall(b'{"command":"SUBSCRIBE","topic":"t","subscriber":"s"}\n')
+        client.sock.sendall(b'{"command":"SUBSCRIBE","topic":"t","subscriber":"s","epochs":true}\n')
         return client
 
     def _listens(self) -> bool:

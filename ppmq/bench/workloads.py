@@ -22,7 +22,8 @@ PUBLISHERS = 32
 class Publisher(Protocol):
     sock: socket.socket
 
-    def request(self, payloads: Sequence[str]) -> bytes: ...
+    def request(self, payloads: Sequence[str]) -> bytes:
+        """Encode a publish. It is to be sent only once, because a broker may take a repeat for a resend."""
 
     def await_confirm(self, count: int) -> None:
         """Wait for the confirm of the oldest request, which had `count` payloads."""
@@ -94,12 +95,12 @@ def singles(broker: Broker, seconds: float) -> float:
     with ExitStack() as opened, selectors.DefaultSelector() as selector:
         for payload in payloads(PUBLISHERS):
             publisher = opened.enter_context(closing(broker.publisher()))
-            selector.register(publisher.sock, selectors.EVENT_READ, (publisher, publisher.request([payload])))
+            selector.register(publisher.sock, selectors.EVENT_READ, (publisher, [payload]))
         confirms, start_s = 0, perf_counter()
         idle = [key.data for key in selector.get_map().values()]
         while (elapsed_s := perf_counter() - start_s) < seconds:
-            for publisher, request in idle:
-                publisher.sock.sendall(request)
+            for publisher, batch in idle:
+                publisher.sock.sendall(publisher.request(batch))
             idle = [key.data for key, _ in selector.select(seconds)]
             for publisher, _ in idle:
                 publisher.await_confirm(1)

@@ -44,7 +44,7 @@ _HELP = {
     "topic_size_bytes": "The size of a topic's log.",
     "topic_max_bytes": "The topic's MaxBytes.",
     "topic_retained_messages": "Addresses of a topic that have a current value.",
-    "cursor_lag_messages": "Messages that a cursor or pipeline has yet to let go.",
+    "cursor_lag_messages": "Messages that a cursor or pipeline has yet to release.",
     "cursor_lost_total": "Messages that MaxBytes dropped ahead of a cursor.",
     "pipeline_state": "1 for the state that a pipeline is in, and 0 for the others.",
     "pipeline_lag_messages": "Messages of all its topics that a pipeline has yet to finish.",

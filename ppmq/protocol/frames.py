@@ -58,7 +58,7 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     idempotency_ttl: str | None = None
     identify: bool = False
     info: Any = None
-    # Subscriptions and queues
+    # These fields are for subscriptions and queues.
     max_in_flight: Int64 | None = None
     epochs: bool = False
     keys: list[Ack] | None = None
@@ -69,7 +69,7 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     dead: bool = False
     limit: Int64 | None = None
     after: str | None = None
-    # Declarations and cursors
+    # These are for declarations and cursors.
     options: dict[str, Any] | None = None
     route: str | None = None
     cursor: str | None = None
@@ -77,31 +77,31 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     offset: Int64 | None = None
     runs: bool = False
     health: Health | None = None
-    # History and watchers
+    # These are for history and watchers.
     reverse: bool = False
     retained: bool = False
     delta: bool = False
     presence: bool = False
     payload: str | None = None
     node: str | None = None
-    # Transactions
+    # These are for transactions.
     transaction: str | None = None
     part: str | None = None
     parts: list[str] | None = None
     group: str | None = None
     timeout: str | None = None
     digest: str | None = None
-    # Claims
+    # These are for claims.
     claim: str | None = None
     holder: str | None = None
     ttl: str | None = None
-    # Operations
+    # These are for an operator's commands.
     dry_run: bool = False
     overview: bool = False
     search: str | None = None
     sessions: Int64 | None = None
     redact: bool = False
     client: str | None = None
-    # AUTH
+    # These are for AUTH.
     user: str | None = None
     password: str | None = None

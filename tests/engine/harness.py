@@ -43,17 +43,17 @@ class HandClock:
 
     def __init__(self):
         self.wall_ns = 1_900_000_000 * 10**9
-        self.steady_ns = 10**9
+        self.elapsed_ns = 10**9
 
     def time_ns(self):
         return self.wall_ns
 
     def monotonic_ns(self):
-        return self.steady_ns
+        return self.elapsed_ns
 
     def tick(self, seconds):
         self.wall_ns += round(seconds * 1e9)
-        self.steady_ns += round(seconds * 1e9)
+        self.elapsed_ns += round(seconds * 1e9)
 
 
 class Host:

@@ -32,18 +32,18 @@ class ConnectionLimits:
         eldest.evict()
 
     def set_waiting(self, slot: "ConnectionSlot", is_waiting: bool) -> None:
-        crowd, by_count = self.waiting.setdefault(slot.host, {}), self._hosts_by_count
-        if crowd:
-            del by_count[len(crowd)][slot.host]
-            if not by_count[len(crowd)]:
-                del by_count[len(crowd)]
+        of_host, by_count = self.waiting.setdefault(slot.host, {}), self._hosts_by_count
+        if of_host:
+            del by_count[len(of_host)][slot.host]
+            if not by_count[len(of_host)]:
+                del by_count[len(of_host)]
         if is_waiting:
-            crowd[slot] = None
+            of_host[slot] = None
         else:
-            del crowd[slot]
+            del of_host[slot]
         self.waiting_count += 1 if is_waiting else -1
-        if crowd:
-            by_count.setdefault(len(crowd), {})[slot.host] = None
+        if of_host:
+            by_count.setdefault(len(of_host), {})[slot.host] = None
         else:
             del self.waiting[slot.host]
 

@@ -132,7 +132,7 @@ class LevelStore:
             self._complete(writing[1], writing[0].result)
 
     def abandon_write(self) -> None:
-        """Wait until the background has let go of LevelDB, whatever the outcome of its write."""
+        """Wait until the background no longer uses LevelDB, whatever the outcome of its write."""
         if writing := self._writing:
             self._writing = None
             wait([writing[0]])
@@ -286,8 +286,8 @@ class LevelStore:
             garbage_bytes = max(garbage_bytes, self._written_bytes // 2)
         if garbage_bytes < max(least_bytes, size // (16 if full else 4)):
             return False
-        crowded = space.max_bytes is not None and size > space.max_bytes // 2
-        if not (idle or full or crowded or monotonic() > self._last_pass_s + _BUSY_PAUSE_S):
+        is_near_limit = space.max_bytes is not None and size > space.max_bytes // 2
+        if not (idle or full or is_near_limit or monotonic() > self._last_pass_s + _BUSY_PAUSE_S):
             return True
         if not self._tables_bytes:
             # A first table would go straight to a deep level, garbage and all, where no compaction rewrites
