@@ -60,6 +60,8 @@ class Acceptor(asyncio.Server):
             return
         limits = self._limits
         for count in range(_AT_A_TIME):
+            if self._opening and len(limits.known) + len(self._opening) >= limits.limits.connections:
+                return  # Some of those may have left already, and must not cost the next one its slot.
             has_spare = descriptors.has_spare(limits.reserved_descriptors, listener.family == socket.AF_UNIX)
             if not has_spare and (limits.waiting_count or self._opening):
                 # One that has not logged in makes way. Its descriptor is free by the loop's next pass.
