@@ -7,17 +7,20 @@ something other than Refused, the engine must be thrown away, and a new one load
 from collections.abc import Callable
 
 from ppmq.config.settings import Settings
-from ppmq.engine.commands import COMMANDS, consume, publish
+from ppmq.engine.commands import AFTER_FAN_OUT, COMMANDS, consume, publish
 from ppmq.engine.commands.request import LongReply, Reply, Request, Step
 from ppmq.engine.core import effort
 from ppmq.engine.core.client import Client
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.host import Host
 from ppmq.engine.core.scheduler import Clock
+from ppmq.engine.log.log import Log
 from ppmq.engine.migration import prepare_store
+from ppmq.engine.publish.capacity import QueuesBehind
 from ppmq.engine.queue.dispatch import Delivery, QueueDispatcher
 from ppmq.engine.state import State
 from ppmq.engine.topics.epochs import refuse_half_restored, renew_epochs_if_needed
+from ppmq.engine.topics.fan_out import wait_for_queues
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Frame
 from ppmq.protocol.limits import SECOND_NS
@@ -88,10 +91,43 @@ class Engine:
         request = Request(self.state, client, frame, frame_bytes)
         if frame.command or frame.id is not None:
             self.writes.needs_sync = True  # The reply vouches for the lazy writes too.
-        if frame.command or frame.acks or not frame.messages:
-            return self._take_steps(request)
-        reply = publish.apply(request, publish.check(request))
+        # A frame without an id that has messages cannot wait here, since only its caller can defer it.
+        may_wait = frame.id is not None or not frame.messages
+        if (
+            frame.command
+            and may_wait
+            and frame.command.upper() in AFTER_FAN_OUT
+            and self._lagging_logs(frame)
+        ):
+            return self._handle_after_fan_out(client, frame, frame_bytes)
+        try:
+            if frame.command or frame.acks or not frame.messages:
+                return self._take_steps(request)
+            reply = publish.apply(request, publish.check(request))
+        except QueuesBehind:
+            if not may_wait:
+                raise
+            return self._handle_after_fan_out(client, frame, frame_bytes)
         return _finish(request, reply, None) if request.is_unfinished else reply
+
+    def _lagging_logs(self, frame: Frame) -> list[Log]:
+        """Return the logs that the frame concerns, and whose queues have yet to get some messages."""
+        self.state.publisher.flush()
+        topics = self.state.catalog.topics
+        is_reload = frame.command and frame.command.upper() == "RELOAD"
+        concerned = topics.loaded.values() if is_reload else [topics.get(frame.topic or "")]
+        return [topic.log for topic in concerned if topic and topic.log.state.fan_out]
+
+    def _handle_after_fan_out(self, client: Client, frame: Frame, frame_bytes: int) -> LongReply:
+        """The frame is checked only after the wait, since anything may change meanwhile."""
+        while True:
+            yield from wait_for_queues(self._lagging_logs(frame))
+            try:
+                reply = self._take_steps(Request(self.state, client, frame, frame_bytes))
+            except QueuesBehind:
+                yield
+            else:
+                return reply if isinstance(reply, dict) else (yield from reply)
 
     def _take_steps(self, request: Request) -> Reply | LongReply:
         """Check all that the frame asks for, and only then do it."""

@@ -160,12 +160,12 @@ class Caller:
     def ask(self, **fields):
         try:
             reply = self.tell(id=1, **fields)
+            if not isinstance(reply, dict):
+                running = reply
+                while (reply := self.harness.engine.resume(running)) is None:
+                    self.harness.turn()
         except Refused as refusal:
             return {"ok": False, "code": refusal.code, "message": refusal.message}
-        if not isinstance(reply, dict):
-            running = reply
-            while (reply := self.harness.engine.resume(running)) is None:
-                self.harness.turn()
         self.harness.settle()
         return {"ok": True, **json.decode(json.encode(reply))}
 

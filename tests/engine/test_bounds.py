@@ -7,6 +7,7 @@ from ppmq.backup.verifying import verify
 from ppmq.config.options import subscriber_options
 from ppmq.config.settings import Binding
 from ppmq.engine.core import effort
+from ppmq.engine.core.host import ConfigReload
 from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import payloads
@@ -83,9 +84,7 @@ def test_max_queued_counts_the_messages_that_the_queues_have_yet_to_get():
 
 
 def test_a_topic_that_is_deleted_during_its_fan_out_answers_its_publisher():
-    b = start()
-    for name in NAMES:
-        b.admin.ok(command="DECLARE", topic="wide", subscriber=name)
+    b = declared_wide()
     running = b.admin.tell(id=1, topic="wide", messages=numbered(400, Delay="1s"))
     assert b.engine.resume(running) is None
     b.admin.ok(command="DELETE", topic="wide")
@@ -172,3 +171,76 @@ def test_a_worker_without_room_is_not_asked_again_until_it_has_some():
     assert len(asked) == 2
     stalled.read_on()
     assert len(stalled.take()) == 5
+
+
+def declared_wide():
+    b = start()
+    for name in NAMES:
+        b.admin.ok(command="DECLARE", topic="wide", subscriber=name)
+    return b
+
+
+def confirmed_early():
+    """Return an engine that has confirmed a resend of 400 messages, which most of its queues still lack."""
+    b, frame = declared_wide(), {"topic": "wide", "messages": numbered(400, Delay="1s"), "receipt": "r"}
+    b.connect().tell(id=1, **frame)
+    assert b.engine.resume(b.admin.tell(id=1, **frame))["offsets"]
+    b.turn()
+    assert b.engine.state.catalog.topics["wide"].is_behind()
+    return b
+
+
+def test_a_commit_waits_for_its_fan_out():
+    b = declared_wide()
+    b.admin.ok(command="PREPARE", transaction="x", topic="wide", messages=numbered(400, Delay="1s"))
+    running = b.admin.tell(id=1, command="COMMIT", transaction="x")
+    while b.engine.resume(running) is None:
+        b.turn()
+    assert {queue.store.size() for queue in b.engine.state.catalog.topics["wide"].queues.values()} == {400}
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "counts"),
+    [
+        ("UNBIND", NAMES[-1], {"delayed": 400}),
+        ("PURGE", NAMES[-1], {"dropped": 400}),
+        ("BIND", "s", {}),
+        ("DECLARE", "s", {}),
+    ],
+)
+def test_a_command_takes_effect_after_the_messages_that_were_confirmed_before_it(command, name, counts):
+    b = confirmed_early()
+    b.admin.ok(command=command, topic="wide", subscriber=name)
+    assert b.counts("wide", name) == counts
+
+
+def test_peek_and_why_find_a_confirmed_message():
+    fields = {"topic": "wide", "subscriber": NAMES[-1], "keys": [400]}
+    assert len(confirmed_early().admin.ok(command="PEEK", **fields)["messages"]) == 1
+    assert confirmed_early().admin.ok(command="WHY", **fields)["subscribers"][NAMES[-1]]["messages"]
+
+
+def test_a_first_binding_leaves_the_rest_of_a_publish_in_the_holding_queue():
+    b = EngineHarness(one_queue(auto_create=True), MemoryStore(), HandClock())
+    b.connect().tell(topic="new", messages=numbered(3000, Delay="1s", RouteKey="b"))
+    b.turn()
+    b.admin.ok(command="BIND", topic="new", subscriber="s", route="a")
+    b.admin.ok(command="BIND", topic="new", subscriber="s", route="b")
+    assert b.counts("new") == {"delayed": 3000}
+
+
+def test_a_subscriber_that_a_reload_removes_keeps_what_was_published_before():
+    b = start(names=NAMES)
+    edited = start(names=NAMES[:-1]).settings
+    b.begin_reload, b.poll_reload = lambda: None, lambda: ConfigReload(edited, [], [], [], list)
+    b.connect().tell(topic="t", messages=numbered(400, Delay="1s"))
+    b.admin.ok(command="RELOAD")
+    assert b.counts("t", NAMES[-1]) == {"delayed": 400}
+
+
+def test_max_queued_refuses_nothing_that_fits_once_the_queues_have_caught_up():
+    b = start(names=NAMES, Dedupe=True, MaxQueued=500)
+    b.connect().tell(topic="t", messages=numbered(400))
+    b.turn()
+    assert b.publish(*numbered(100, 400))["offsets"] == list(range(401, 501))
+    assert b.counts("t", NAMES[0]) == b.counts("t", NAMES[-1]) == {"ready": 500}

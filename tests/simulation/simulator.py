@@ -168,6 +168,11 @@ class Simulator:
 
     def _resume(self, peer):
         running, then = peer.running
-        if (reply := self.engine.resume(running)) is not None:
+        try:
+            reply = self.engine.resume(running)
+        except Refused as refusal:
+            self.events[refusal.code] += 1
+            reply = refusal
+        if reply is not None:
             peer.running = None
             self._replies.append((then, reply))

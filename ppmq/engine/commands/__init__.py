@@ -67,3 +67,6 @@ COMMANDS: dict[str, Handler] = {
     "BACKUP": backup.backup,
     "RELOAD": reload.reload,
 }
+
+# These change or search queues, so they first wait until the queues have all that was published before them.
+AFTER_FAN_OUT = frozenset(("BIND", "UNBIND", "DECLARE", "RELOAD", "PURGE", "PEEK", "WHY"))

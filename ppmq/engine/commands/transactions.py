@@ -10,6 +10,7 @@ from ppmq.engine.log.batch import Batch, make_batch
 from ppmq.engine.publish.idempotency import Producer
 from ppmq.engine.publish.transactions import Decision, Transaction
 from ppmq.engine.queue.dispatch import DELIVERY_BYTES
+from ppmq.engine.topics.fan_out import wait_for_queues
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.times import format_instant
@@ -73,7 +74,10 @@ def commit(request: Request) -> Step:
             for other in [other for other in transactions.open.values() if other.producer == frame.producer]:
                 if request.access.owns(other.owner):
                     transactions.discard(other)
+        topic_names = list(transaction.reserved)
         yield from transactions.apply(transaction)
+        topics = filter(None, map(request.catalog.topics.loaded.get, topic_names))
+        yield from wait_for_queues(topic.log for topic in topics)
         return {}
 
     return step

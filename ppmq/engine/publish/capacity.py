@@ -18,6 +18,10 @@ class NeverFits(NoRoom):
     """The batch alone is larger than a limit of its topic, so waiting will not help."""
 
 
+class QueuesBehind(NoRoom):
+    """Whether the batch fits depends on which queues take the messages that are still on their way."""
+
+
 class Overflow(IntEnum):
     """How far a publish may pass MaxQueued and MaxBytes. Only one that cannot be told of a refusal may."""
 
@@ -27,14 +31,17 @@ class Overflow(IntEnum):
 
 
 def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
-    settings = topic.settings
+    settings, is_unsure = topic.settings, False
     if limit := settings.max_queued:
-        coming = topic.reserved + topic.unqueued_count()
+        unqueued = topic.unqueued_count()
         for name, queue in topic.queues.items():
-            size = queue.store.size() + coming
-            if size + len(batch.messages) <= limit or (overflow and not size):
+            size = queue.store.size() + topic.reserved
+            if size + unqueued + len(batch.messages) <= limit or (overflow and not size + unqueued):
                 continue
-            if (count := _growth(queue, batch.messages)) and size + count > limit:
+            if (count := _growth(queue, batch.messages)) and size + unqueued + count > limit:
+                if size + count <= limit:
+                    is_unsure = True
+                    continue
                 raise (NeverFits if count > limit else NoRoom)(
                     Code.QUEUE_FULL,
                     f"subscriber {quoted(name)} has {size} messages of topic {quoted(topic.name)}, "
@@ -56,6 +63,12 @@ def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
                 f"topic {quoted(topic.name)} has {size} bytes, held by {topic.largest_holder()}, "
                 f"and MaxBytes is {limit}: no room for {batch.size_bytes} more",
             )
+    if is_unsure:
+        raise QueuesBehind(
+            Code.QUEUE_FULL,
+            f"{topic.unqueued_count()} messages have yet to reach the queues of topic {quoted(topic.name)}, "
+            f"and MaxQueued is {settings.max_queued}",
+        )
 
 
 def _growth(queue: Queue, messages: list[Message]) -> int:

@@ -4,7 +4,7 @@ The log then has the messages, durably, and its state says how far the queues ha
 after a crash. Later messages wait behind them, which keeps the order.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from operator import attrgetter
 
 from ppmq.engine.core import effort
@@ -14,6 +14,13 @@ from ppmq.engine.log.log import Log
 from ppmq.engine.queue.queue import Queue
 
 _SLICE_EFFORT = 4 * effort.SLICE  # Publishers wait for this work, so it takes larger slices than other work.
+
+
+def wait_for_queues(logs: Iterable[Log]) -> Generator[None, None, None]:
+    """Yield until the queues have what these logs have now. Later messages do not lengthen the wait."""
+    for log, last_offset in [(log, log.state.last_offset) for log in logs if log.state.fan_out]:
+        while not log.closed and log.state.fan_out and log.state.fan_out[0] <= last_offset:
+            yield
 
 
 class SlicedFanOut:
