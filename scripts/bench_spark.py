@@ -198,7 +198,7 @@ def race(races: tuple[str, ...], messages: int, rounds: int) -> None:
 
 @main.command()
 @click.option("--messages", type=click.IntRange(1), default=100_000, show_default=True)
-@click.option("--wait", "wait_s", type=click.IntRange(0), default=15, show_default=True)
+@click.option("--wait", "wait_s", type=click.IntRange(0), default=30, show_default=True)
 def idle(messages: int, wait_s: int) -> None:
     """Add up the memory of a pipeline's processes, some seconds after it has aggregated its messages."""
     sql = "SELECT status, count(*) AS hits FROM messages GROUP BY status, window(timestamp, '1 minute')"
@@ -214,7 +214,8 @@ def idle(messages: int, wait_s: int) -> None:
                         raise click.ClickException("the pipeline has ended")
                     time.sleep(0.2)
                 time.sleep(wait_s)
-                pids = list(process_tree(run.pid))
+                # A process that has ended, and is not yet reaped, has no command line.
+                pids = [pid for pid in process_tree(run.pid) if Path(f"/proc/{pid}/cmdline").read_bytes()]
                 resident, shares = ([memory_mib(pid, kind) for pid in pids] for kind in ("Rss", "Pss"))
                 for pid, mib in zip(pids, resident, strict=True):
                     words = Path(f"/proc/{pid}/cmdline").read_text().rstrip("\0").split("\0")
