@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 PUBLISHERS, WINDOW, PAYLOAD_BYTES, IDLE = 16, 100, 100, 5000
@@ -156,28 +157,36 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=10_000, help="messages from each publisher, up to 65535")
     parser.add_argument("--folder", help="for the data, on the disk to be measured")
     parser.add_argument("--seconds", type=int, default=30, help="for which the sensors publish, in each case")
+    parser.add_argument("--rounds", type=int, default=5, help="of QoS 1, whose medians are shown")
     options = parser.parse_args()
     mosquitto = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(
         "install mosquitto"
     )
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with broker(mosquitto, options.folder) as (port, pid):
-        their_bytes, theirs = idle_bytes(port, pid), rate(port, "other", options.each)
-    with broker("ppmq", options.folder) as (port, pid):
-        our_bytes = idle_bytes(port, pid)
-    print(f"Mosquitto, QoS 1: {theirs:,.0f} messages a second")
-    with broker("ppmq", options.folder) as (port, _):
-        for root, kind in (("other", "the built-in topic"), ("known", "a declared topic")):
-            ours = rate(port, root, options.each)
-            print(f"ppmq, QoS 1, {kind}: {ours:,.0f} messages a second, {ours / theirs:.2f} times Mosquitto")
+    cases = {
+        "Mosquitto": (mosquitto, "other"),
+        "ppmq, the built-in topic": ("ppmq", "other"),
+        "ppmq, a declared topic": ("ppmq", "known"),
+    }
+    rates: dict[str, list[float]] = {case: [] for case in cases}
+    for _ in range(options.rounds):
+        for case, (name, root) in cases.items():
+            with broker(name, options.folder) as (port, _):
+                rates[case].append(rate(port, root, options.each))
+    for case, each in rates.items() if options.rounds else ():
+        ratio = median(ours / theirs for ours, theirs in zip(each, rates["Mosquitto"], strict=True))
+        print(f"{case}, QoS 1: {median(each):,.0f} messages a second, {ratio:.2f} times Mosquitto")
     for root, kind in (("other", "the built-in topic"), ("logged", "a topic whose worker is away")):
-        with broker("ppmq", options.folder) as (port, pid):
-            count = syncs(port, pid, root, options.seconds)
-        print(f"ppmq, {SENSORS} sensors that retain at QoS 0, {kind}: {count} syncs in {options.seconds}s")
-    print(
-        f"{IDLE:,} idle connections with a subscription: "
-        f"ppmq {our_bytes / 1024:.1f} KiB each, Mosquitto {their_bytes / 1024:.1f} KiB"
-    )
+        if options.seconds:
+            with broker("ppmq", options.folder) as (port, pid):
+                count = syncs(port, pid, root, options.seconds)
+            print(
+                f"ppmq, {SENSORS} sensors that retain at QoS 0, {kind}: {count} syncs in {options.seconds}s"
+            )
+    for name in ("ppmq", mosquitto):
+        with broker(name, options.folder) as (port, pid):
+            size_kib = idle_bytes(port, pid) / 1024
+        print(f"{Path(name).name}, {IDLE:,} idle connections with a subscription: {size_kib:.1f} KiB each")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ _ALIASED_NAME_BYTES = 512
 _BRIDGE_SLASHES = 200  # Mosquitto hangs up on a topic name with more.
 _TURN_BYTES = 256 * KIB
 _SHORT_ACK = Packing(">BBH").pack
+_PACKET_ID = Packing(">H").pack
+_ALIKE_FROM = 8  # From this many messages on, it pays to see whether they can be encoded at once.
 _LENGTHS = [wire.varint(length) for length in range(1024)]
 
 
@@ -96,6 +98,8 @@ class PacketEncoder:
     def deliver(
         self, messages: Sequence[SessionMessage], qos: int, packet_ids: Sequence[int], again: bool
     ) -> list[int]:
+        if len(messages) >= _ALIKE_FROM and self._deliver_alike(messages, qos, packet_ids, again):
+            return []
         packets, large, size_bytes = self._packets, [], 0
         usual, is_v5 = wire.PUBLISH | again << 3 | qos << 1, self.version == V5
         name, via, has_options, no_properties = None, None, False, b"\0" if is_v5 else b""
@@ -145,6 +149,39 @@ class PacketEncoder:
 
     def dismiss(self, by_admin: bool) -> None:
         self._dismiss(by_admin)
+
+    def _deliver_alike(
+        self, messages: Sequence[SessionMessage], qos: int, packet_ids: Sequence[int], again: bool
+    ) -> bool:
+        """Encode messages at once if they are texts with one name and no properties, and say whether so."""
+        assert self.session
+        name = messages[0].name
+        if (
+            self.alias_maximum
+            or self.session.with_options
+            or self.is_bridge
+            or len(name) > _ALIASED_NAME_BYTES
+        ):
+            return False
+        payloads = [
+            m.payload.encode()
+            for m in messages
+            if m.name == name and not (m.encoding or m.tags or m.expires_ns or m.for_filter)
+        ]
+        topic, no_properties = wire.text(name), b"\0" * (self.version == V5)
+        fixed_bytes, sizes = len(topic) + 2 * bool(qos) + len(no_properties), list(map(len, payloads))
+        if len(payloads) < len(messages) or fixed_bytes + max(sizes) + 5 > self.limit_bytes:
+            return False
+        first_byte = wire.PUBLISH | again << 3 | qos << 1
+        heads = {
+            size: b"%c%b%b" % (first_byte, wire.varint(fixed_bytes + size), topic) for size in set(sizes)
+        }
+        pieces = [no_properties] * (4 * len(payloads))
+        pieces[0::4], pieces[3::4] = map(heads.__getitem__, sizes), payloads
+        pieces[1::4] = map(_PACKET_ID, packet_ids) if qos else [b""] * len(payloads)
+        self._packets.append(data := b"".join(pieces))
+        self._size_bytes += len(data)
+        return True
 
     def _options(self, message: SessionMessage) -> tuple[list[int], bool]:
         """Return the identifiers of a message's subscriptions, and whether it keeps its retain flag."""

@@ -86,9 +86,9 @@ def test_packets_mean_the_same_whole_and_byte_by_byte(version):
 def test_publishes_in_a_row_mean_the_same_as_one_at_a_time(version, qos):
     odd = [("a/b", b"\xff", {}), ("a/bc", "x", {}), ("a/b", "", {}), ("a/b", "x", {"retain": True})]
     odd += [("a/b", "x", {"ContentType": "c"}), ("$denied", "x", {"qos": 0}), ("a/b", "x", {"qos": 1 - qos})]
-    sent = [connect_packet("c", version), packet(0x82, b"\0\1" + b"\0" * (version == 5) + text("#") + b"\0")]
+    sent = [connect_packet("c", version), packet(0x82, b"\0\1" + b"\0" * (version == 5) + text("#") + b"\1")]
     for name, payload, options in odd:
-        sent += [publish_packet("a/b", f"é{id}", qos, id, version=version) for id in (1, 2, 300)]
+        sent += [publish_packet("a/b", f"é{id}", qos, id, version=version) for id in range(250, 260)]
         sent.append(publish_packet(name, payload, **{"qos": qos, "version": version, **options}))
 
     def answers(pieces):
@@ -96,7 +96,7 @@ def test_publishes_in_a_row_mean_the_same_as_one_at_a_time(version, qos):
         framer.feed(feed(new_engine(), pieces))
         return sorted(framer.take(1000, 1000), key=lambda each: each[0])
 
-    assert len(in_a_row := answers([*sent[:2], b"".join(sent[2:])])) > 25
+    assert len(in_a_row := answers([*sent[:2], b"".join(sent[2:])])) > 75
     assert in_a_row == answers(sent)
 
 

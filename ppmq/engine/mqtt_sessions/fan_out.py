@@ -4,6 +4,8 @@ A step visits each session once, with a bitmap of its messages. Its work is coun
 of core/effort.py, so that a turn can leave the rest for later.
 """
 
+from functools import cached_property
+
 from msgspec import Struct, structs
 
 from ppmq.engine.core.effort import TIMED_MESSAGE
@@ -37,7 +39,6 @@ class Distribution:
     def __init__(self, messages: list[SessionMessage], wanted: Wanted, dues: DueTimes, now_ns: int) -> None:
         self.messages, self.dues, self.width = messages, dues, len(wanted)
         self.sessions = sorted(wanted.items(), key=lambda each: each[0].client_id, reverse=True)
-        self.size_bytes = packet_bytes(messages)
         self.timed = self.held = 0
         if dues:
             self.timed = sum(1 << index for index in dues)
@@ -47,6 +48,10 @@ class Distribution:
             )
         self.first = 0  # Once the messages are in the sessions' log, this is the offset of the first.
         self.last_id = ""  # The session with this client id was the last to get them.
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return packet_bytes(self.messages)
 
 
 class FanOut:

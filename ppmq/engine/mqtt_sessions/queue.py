@@ -7,12 +7,23 @@ message keeps its packet id over a restart.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import compress
+from itertools import compress, groupby
+from operator import attrgetter
 
 from msgspec import Struct, msgpack
 
 from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, lowest_bits, mask_of, members, paged, single
+from ppmq.engine.core.bitmaps import (
+    PAGE,
+    PAGE_BITS,
+    lowest,
+    lowest_bits,
+    mask_of,
+    members,
+    paged,
+    single,
+    spans,
+)
 from ppmq.engine.core.context import SLICE, Context
 from ppmq.engine.mqtt_sessions.session import MqttSink, SessionMessage, packet_bytes
 from ppmq.engine.mqtt_sessions.session_log import SessionLog
@@ -22,6 +33,8 @@ IN_FLIGHT_LANE = retry_lane(0)
 _LANES = tuple(fresh_lane(2 - qos) for qos in range(3))  # The index is the QoS.
 _LAST_PACKET_ID = 0xFFFF
 _RELEASED = 2  # This entry of a window has QoS 2 and no message, and stands for a PUBREL.
+
+_name_of, _expires_ns_of = attrgetter("name"), attrgetter("expires_ns")
 
 MayRead = Callable[[str], bool]
 
@@ -195,7 +208,7 @@ class SessionQueue:
         mask &= (2 << offsets[-1] % PAGE) - 1
         if (timed := self.store.with_metadata.page(page) & mask) and self._make_plain(page, timed) != timed:
             return 0
-        if denied := {name for name in {message.name for message in messages} if not may_read(name)}:
+        if denied := {name for name in set(map(_name_of, messages)) if not may_read(name)}:
             lost = (offset for offset, m in zip(offsets, messages, strict=True) if m.name in denied)
             self._end(lane, page, mask_of(lost), "denied")
             return 0
@@ -206,11 +219,14 @@ class SessionQueue:
             mask ^= lost_mask
         if mask and qos:
             in_flight, expiring = self.window.in_flight, self.window.expiring
-            for index, (packet_id, offset, m) in enumerate(zip(packet_ids, offsets, messages, strict=True)):
-                if index not in too_large:
-                    in_flight[packet_id] = 4 * offset + qos
-                    if m.expires_ns and qos == 1:
-                        expiring[packet_id] = m.expires_ns
+            in_flight.update(zip(packet_ids, [4 * offset + qos for offset in offsets], strict=True))
+            if qos == 1 and any(map(_expires_ns_of, messages)):
+                expiring |= {
+                    id: m.expires_ns for id, m in zip(packet_ids, messages, strict=True) if m.expires_ns
+                }
+            for index in too_large:
+                del in_flight[packet_ids[index]]
+                expiring.pop(packet_ids[index], None)
             self._writes.mark_dirty(self)
             self.store.move_plain(lane, IN_FLIGHT_LANE, page, mask)
         else:
@@ -267,16 +283,14 @@ class SessionQueue:
     def _release(self, packet_ids: list[int], reason: str | None) -> None:
         """End the messages that are in flight under these ids. The ids stay taken."""
         in_flight, expiring = self.window.in_flight, self.window.expiring
-        masks: dict[int, int] = {}
-        for packet_id in packet_ids:
-            entry = in_flight[packet_id]
-            in_flight[packet_id] = entry & 3
-            if offset := entry >> 2:
-                page = offset >> PAGE_BITS
-                masks[page] = masks.get(page, 0) | 1 << offset % PAGE
+        entries = [in_flight[packet_id] for packet_id in packet_ids]
+        in_flight.update(zip(packet_ids, [entry & 3 for entry in entries], strict=True))
+        offsets = sorted([entry >> 2 for entry in entries if entry > 3])
         for packet_id in expiring.keys() & packet_ids if expiring else ():
             del expiring[packet_id]
-        for page, mask in masks.items():
+        is_run = offsets and offsets[-1] - offsets[0] == len(offsets) - 1
+        pages = groupby(offsets, lambda offset: offset >> PAGE_BITS)
+        for page, mask in spans(offsets[0], len(offsets)) if is_run else ((n, mask_of(o)) for n, o in pages):
             self._end(IN_FLIGHT_LANE, page, mask, reason)
         self._writes.mark_dirty(self)
 

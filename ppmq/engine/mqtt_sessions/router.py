@@ -12,7 +12,7 @@ from ppmq.engine.core import effort
 from ppmq.engine.core.access import address
 from ppmq.engine.core.bitmaps import PAGE
 from ppmq.engine.core.trash import Trash
-from ppmq.engine.log.batch import Batch, MqttOrigin, delay_ns, expires_ns
+from ppmq.engine.log.batch import DELAY, EXPIRES, Batch, delay_ns, expires_ns
 from ppmq.engine.mqtt_sessions.acl import AclCache
 from ppmq.engine.mqtt_sessions.dispatch import SessionDispatcher
 from ppmq.engine.mqtt_sessions.fan_out import Distribution, DueTimes, FanOut, Run, Wanted
@@ -59,7 +59,7 @@ class SessionRouter(TopicObserver):
                     most_width = 0
                 recipients = self.subscriptions.recipients(name, most_width)
                 if recipients is not NOBODY:
-                    run = self._run(topic, name, list(group), origin, expire)
+                    run = self._run(topic, name, list(group), batch, expire)
                     if rest := fan_out.take(run, recipients, most_effort) if recipients else run:
                         unrouted.append(rest)
             self._distribute(fan_out, self._allowance(fan_out)[1])
@@ -82,7 +82,7 @@ class SessionRouter(TopicObserver):
         for route_key, group in groupby(batch.messages, _route_key_of):
             name, (most_width, most_effort) = address(topic, route_key), self._allowance(fan_out, True)
             if recipients := self.subscriptions.recipients(name, most_width):
-                run = self._run(topic, name, list(group), batch.options.mqtt, True)
+                run = self._run(topic, name, list(group), batch, True)
                 run.qos, run.dues = 0, {}
                 fan_out.take(run, recipients, most_effort)
         self._effort += fan_out.effort
@@ -113,12 +113,11 @@ class SessionRouter(TopicObserver):
             return 1 << 62, left
         return _FEW_SESSIONS * (left + _TURN_EFFORT > fan_out.effort), left + _TURN_EFFORT
 
-    def _run(
-        self, topic: str, name: str, group: list[Message], origin: MqttOrigin | None, expire: bool
-    ) -> Run:
+    def _run(self, topic: str, name: str, group: list[Message], batch: Batch, expire: bool) -> Run:
         messages = [SessionMessage(name, m.payload or "", m.encoding, m.retain, m.tags) for m in group]
         dues: DueTimes = {}
-        for index, m in enumerate(group):
+        origin = batch.options.mqtt
+        for index, m in enumerate(group) if batch.fields & (DELAY | EXPIRES) else ():
             if m.delay or m.expires:
                 if m.expires and m.expires != NEVER and (expire or origin):
                     messages[index].expires_ns, dues[index] = expires_ns(m.expires), 0
