@@ -121,6 +121,7 @@ def running(
     topic: dict[str, Any] | None = None,
     make_message: MessageMaker = plain,
     subscribers: int = 1,
+    config: dict[str, Any] | None = None,
 ) -> Iterator[BenchDaemon]:
     """Run an empty daemon, with its data under this folder."""
     names = ["s", *(f"s{number}" for number in range(1, subscribers))]
@@ -132,6 +133,7 @@ def running(
                     {"Name": n, "BatchSize": BATCH, "MaxInFlight": BATCH * WINDOW} for n in names
                 ],
                 "Topics": [{"Name": "t", "Subscribers": names, **(topic or {})}],
+                **(config or {}),
             }
         )
         yield BenchDaemon(processes, make_message)

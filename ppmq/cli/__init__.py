@@ -28,6 +28,7 @@ VERBS = {
     "backup": "Save a snapshot of a running daemon.",
     "restore": "Fill an empty store from a backup.",
     "verify": "Check a store that is not in use, or a backup.",
+    "salvage": "Save all that is sound in a damaged store as a backup.",
     "status": "Show what is wrong, and queues, cursors and budgets.",
     "why": "Say where a message is, and what holds it back.",
     "peek": "List a queue's waiting messages.",

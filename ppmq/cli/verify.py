@@ -12,6 +12,7 @@ from ppmq.cli.options import config_option, json_option, printable
 from ppmq.cli.progress import bytes_bar
 from ppmq.config.loading import load
 from ppmq.protocol.errors import Error
+from ppmq.storage.interface import SALVAGE
 from ppmq.storage.opening import data_location, read_store
 
 
@@ -45,7 +46,8 @@ def command(path: Path | None, config: Path | None, as_json: bool) -> None:
         counts = f"Topics: {report.topics:,}. Queues: {report.queues:,}. Messages: {report.messages:,}."
         click.echo(f"{printable(place)} is sound. {counts}")
     if report.faults:
-        raise Error(f"{printable(place)} is damaged. Faults: {report.faults:,}")
+        advice = "Restore it, and then salvage that store: `ppmq salvage FILE`" if path else SALVAGE
+        raise Error(f"{printable(place)} is damaged. Faults: {report.faults:,}. {advice}")
 
 
 def _check(path: Path | None, config: Path | None) -> tuple[str, Report]:

@@ -11,10 +11,10 @@ from msgspec import msgpack
 from ppmq.engine.core import keys
 from ppmq.engine.core.durable_timers import TimerState
 from ppmq.storage.chunks import END, chunks
-from ppmq.storage.interface import Store, StoreUnusable
+from ppmq.storage.interface import SALVAGE, Store, StoreUnusable
 
 _MIGRATING = b"!migrating"  # The store has this key from a migration's first write to its last.
-_OLD_RECEIPTS = keys.TTL_VALUES + b"r"
+OLD_RECEIPTS = keys.TTL_VALUES + b"r"
 _LOGGED_EVERY = 100_000
 _SPARE_BYTES = 2 << 20  # The journal grows by up to this much.
 
@@ -29,7 +29,7 @@ def prepare_store(store: Store) -> None:
     }
     if stored is None:
         if store.scan(b"", END, 1):
-            raise StoreUnusable("the store is damaged: it has data, but no format version")
+            raise StoreUnusable(f"the store is damaged: it has data, but no format version. {SALVAGE}")
         store.write(first_keys)
     elif (version := msgpack.decode(stored)) > keys.FORMAT_VERSION:
         raise StoreUnusable(
@@ -47,7 +47,7 @@ def prepare_store(store: Store) -> None:
 
 def _check_room(store: Store) -> None:
     """Only the real room counts, because a store at its MaxDiskBytes must still open, to be drained."""
-    old = chunks(store, _OLD_RECEIPTS, keys.end(_OLD_RECEIPTS))
+    old = chunks(store, OLD_RECEIPTS, keys.end(OLD_RECEIPTS))
     needed_bytes = _SPARE_BYTES + 4 * sum(len(key) + len(value) for chunk in old for key, value in chunk)
     if (free_bytes := store.usage().free_bytes) is not None and free_bytes < needed_bytes:
         raise StoreUnusable(
@@ -59,14 +59,14 @@ def _check_room(store: Store) -> None:
 def _move_receipts(store: Store) -> None:
     """Each chunk moves in one write, so a kill leaves every receipt in one of its two places."""
     moved = 0
-    for chunk in chunks(store, _OLD_RECEIPTS, keys.end(_OLD_RECEIPTS)):
+    for chunk in chunks(store, OLD_RECEIPTS, keys.end(OLD_RECEIPTS)):
         timers = msgpack.decode(store.get(keys.TTL_STATE) or b"", type=TimerState)
         timers.count -= len(chunk)
         batch: dict[bytes, bytes | None] = {keys.TTL_STATE: msgpack.encode(timers)}
         for key, value in chunk:
             expires_ns, _ = msgpack.decode(value)
             batch[key] = batch[keys.TTL_TIMERS + keys.u64(expires_ns) + key] = None
-            batch[keys.RECEIPTS + key.removeprefix(_OLD_RECEIPTS)] = value
+            batch[keys.RECEIPTS + key.removeprefix(OLD_RECEIPTS)] = value
         store.write(batch)
         if (moved + len(chunk)) // _LOGGED_EVERY > moved // _LOGGED_EVERY:
             _log.info("migrating the store: %d receipts are moved", moved + len(chunk))

@@ -12,6 +12,7 @@ DuringSync = Callable[[], None]
 
 # A store sets this key when it finds that confirmed writes are gone. The engine then renews its epochs.
 LOST_WRITES = b"!lost"
+SALVAGE = "Run `ppmq salvage FILE` to save all that is sound"  # Every message about damage says this.
 
 
 class StoreUnusable(Error):

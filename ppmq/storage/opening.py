@@ -1,6 +1,6 @@
 """Opens the store that the config names. A back end and its driver are imported only here, when needed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from ppmq.config.errors import ConfigError
 from ppmq.config.extras import how_to_install
 from ppmq.config.settings import IN_MEMORY, Settings
+from ppmq.storage.chunks import walk
 from ppmq.storage.interface import Reader, Store
 
 if TYPE_CHECKING:
     from ppmq.config.store_url import StoreUrl
+    from ppmq.storage.recovered import RecoveredPairs
     from ppmq.storage.remote.database import Database
 
 _LEASE_SHARE = 0.9
@@ -54,6 +56,25 @@ def read_store(settings: Settings) -> Iterator[Reader]:
 
         with open_read_only(Path(settings.data_path)) as copy:
             yield copy
+
+
+@contextmanager
+def recover_store(settings: Settings, advance: Callable[[int], None]) -> Iterator["RecoveredPairs"]:
+    """Read what can be read of a store that is not in use, without changing it."""
+    from ppmq.storage.leveldb.recovery import recover
+    from ppmq.storage.recovered import RecoveredPairs
+
+    require_lasting(settings)
+    if not settings.store:
+        with recover(Path(settings.data_path), advance) as pairs:
+            yield pairs
+        return
+    with closing(RecoveredPairs()) as pairs:
+        with read_store(settings) as reader:
+            for key, value in walk(reader):
+                pairs.add(key, 0, value)
+                advance(len(key) + len(value))
+        yield pairs
 
 
 def require_lasting(settings: Settings) -> None:

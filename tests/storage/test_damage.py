@@ -1,13 +1,17 @@
 """A store that has lost something is refused by name, and stays as it is."""
 
+import fcntl
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
 from ppmq.storage.interface import StoreUnusable
 from ppmq.storage.leveldb import file_check
+from ppmq.storage.leveldb.folder import Folder
 from ppmq.storage.leveldb.store import LevelStore
 
 PAIRS = [(b"%04d" % number, b"%04d" % number * 1250) for number in range(600)]
@@ -133,7 +137,54 @@ def test_a_table_too_old_to_be_checked_at_the_start_is_checked_when_read(data, m
     monkeypatch.setattr(file_check, "CHECKED_TABLE_BYTES", 0)
     flip_first(*data.rglob("*.ldb"))
     with closing(LevelStore(data)) as store:
-        with pytest.raises(StoreUnusable, match="is damaged"):
+        with pytest.raises(StoreUnusable, match=r"\d\.ldb is corrupt.*ppmq salvage"):
             store.get(PAIRS[0][0])
         with pytest.raises(StoreUnusable, match="is damaged"):
             store.scan(b"0", b"9", 1000)
+
+
+@pytest.fixture
+def nfs(monkeypatch):
+    """Make the lock on a folder hold against nobody, as it does between the hosts of an NFS mount."""
+    lock = Folder._lock
+    monkeypatch.setattr(Folder, "_lock", lambda self, fd, *rest: fd == self.fd or lock(self, fd, *rest))
+
+
+def with_a_write_under_way(data):
+    """Leave what a running daemon has at times, and a start would clear away."""
+    with max(data.rglob("*.log")).open("ab") as log:
+        log.write(b"\1\2\3")
+    (data / "ppmq-store/leveldb/999999.ldb").write_bytes(b"half a table")
+    return contents(data)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_second_daemon_touches_nothing_where_a_folders_lock_does_not_hold(data, tmp_path, nfs, is_new):
+    data = tmp_path / "new" if is_new else data
+    with closing(LevelStore(data)):
+        before = with_a_write_under_way(data)
+        with pytest.raises(StoreUnusable, match="in use by another"):
+            LevelStore(data)
+        assert contents(data) == before
+
+
+def test_nor_does_it_where_the_first_holds_only_leveldbs_own_lock(data):
+    program = "import plyvel, sys; db = plyvel.DB(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    command = [sys.executable, "-c", program, data / "ppmq-store/leveldb"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        before = with_a_write_under_way(data)
+        with pytest.raises(StoreUnusable, match="in use by another"):
+            LevelStore(data)
+        assert contents(data) == before
+
+
+def test_a_store_that_another_host_is_creating_is_left_alone(tmp_path, nfs):
+    (tmp_path / "ppmq-store.new/leveldb").mkdir(parents=True)
+    with (tmp_path / "ppmq-store.new/format").open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        before = contents(tmp_path)
+        with pytest.raises(StoreUnusable, match="in use by another"):
+            LevelStore(tmp_path)
+        assert contents(tmp_path) == before
+    LevelStore(tmp_path).close()

@@ -24,7 +24,7 @@ from ppmq.engine.log.record import (
 )
 from ppmq.protocol.frames import NEVER
 from ppmq.protocol.limits import SECOND_NS
-from ppmq.storage.interface import StoreUnusable
+from ppmq.storage.interface import SALVAGE, StoreUnusable
 
 _UNRECLAIMED_MESSAGES = 2 * PAGE
 _SPARSE_RECORDS = 4096  # At most this many records wait to be compacted.
@@ -269,7 +269,9 @@ class Log:
         if record is None:
             stored = self._writes.get(key)
             if stored is None:
-                raise StoreUnusable(f"the store is damaged: epoch {self.state.epoch} lacks record {first}")
+                raise StoreUnusable(
+                    f"the store is damaged: epoch {self.state.epoch} lacks record {first}. {SALVAGE}"
+                )
             record = decode_record(stored)
             self._context.effort += effort.KEYED_MESSAGE + len(stored) // effort.BYTES_A_UNIT
             self._cache.add(key, record)

@@ -7,6 +7,7 @@ doc/table_format.md and db/version_edit.cc.
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
@@ -15,10 +16,10 @@ from google_crc32c import value as crc32c
 
 CHECKED_TABLE_BYTES = 32 << 20  # This bounds the start-up time. Older tables are checked as they are read.
 
-_BLOCK_BYTES = 32768
-_HEADER = Struct("<IHB")
-_FULL, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
-_FOOTER_BYTES = 48
+BLOCK_BYTES = 32768
+HEADER = Struct("<IHB")
+FULL, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+FOOTER_BYTES = 48
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _LOG_NUMBER, _DELETED_TABLE, _NEW_TABLE = 2, 6, 7
 # Each tag of a manifest's edit is followed by these fields, where n is a number and s a string.
@@ -37,6 +38,17 @@ class Leftovers(NamedTuple):
     unused: list[Path]  # These are the tables of an unfinished compaction.
 
 
+class Manifest(NamedTuple):
+    path: Path
+    whole_bytes: int
+    first_log: int
+    tables: dict[int, int]  # This has the size of each table, by its number.
+
+
+def table_name(number: int) -> str:
+    return f"{number:06}.ldb"
+
+
 def log_name(number: int) -> str:
     return f"{number:06}.log"
 
@@ -46,8 +58,7 @@ def file_numbers(folder: Path, suffix: str) -> list[int]:
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = False) -> Leftovers:
-    """Raise Damage unless all is there, up to that point in that log. With `thorough`, read every table."""
+def read_manifest(folder: Path) -> Manifest:
     current = re.fullmatch(rb"(MANIFEST-\d+)\n", _read(folder / "CURRENT"))
     if not current:
         raise Damage("CURRENT does not name a manifest")
@@ -56,6 +67,12 @@ def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = F
     first_log, tables = _replay(edits)
     if not first_log:
         raise Damage(f"{manifest.name} is cut short or corrupt")
+    return Manifest(manifest, manifest_bytes, first_log, tables)
+
+
+def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = False) -> Leftovers:
+    """Raise Damage unless all is there, up to that point in that log. With `thorough`, read every table."""
+    manifest, manifest_bytes, first_log, tables = read_manifest(folder)
     if not (folder / log_name(first_log)).exists():
         raise Damage(f"{log_name(first_log)} is missing, or {manifest.name} has lost its end")
     _check_tables(folder, tables, manifest, sum(tables.values()) if thorough else CHECKED_TABLE_BYTES)
@@ -74,7 +91,7 @@ def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = F
     return Leftovers(
         torn={path: length for path, length in whole_bytes.items() if length < path.stat().st_size},
         unused=[
-            folder / f"{number:06}.ldb" for number in file_numbers(folder, ".ldb") if number not in tables
+            folder / table_name(number) for number in file_numbers(folder, ".ldb") if number not in tables
         ],
     )
 
@@ -86,7 +103,7 @@ def _read(path: Path) -> bytes:
         raise Damage(f"{path.name} is missing") from None
 
 
-def _checksum(data: bytes) -> int:
+def checksum_of(data: bytes) -> int:
     crc: int = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -98,21 +115,21 @@ def _records(path: Path) -> tuple[list[bytes], int]:
     fragments: list[bytes] = []
     at = whole_bytes = 0
     torn = False
-    while at + _HEADER.size <= len(data):
-        block_end = at - at % _BLOCK_BYTES + _BLOCK_BYTES
-        if at + _HEADER.size > block_end:
+    while at + HEADER.size <= len(data):
+        block_end = at - at % BLOCK_BYTES + BLOCK_BYTES
+        if at + HEADER.size > block_end:
             at = block_end
             continue
-        checksum, length, kind = _HEADER.unpack_from(data, at)
-        end = min(at + _HEADER.size + length, block_end)
-        checked = data[at + _HEADER.size - 1 : end]
-        if _checksum(checked) != checksum:
+        checksum, length, kind = HEADER.unpack_from(data, at)
+        end = min(at + HEADER.size + length, block_end)
+        checked = data[at + HEADER.size - 1 : end]
+        if checksum_of(checked) != checksum:
             torn = True
-        elif kind in (_FULL, _FIRST) and (torn or fragments):
+        elif kind in (FULL, FIRST) and (torn or fragments):
             raise Damage(f"{path.name} is corrupt after byte {whole_bytes}")
         elif not torn:
             fragments.append(checked[1:])
-            if kind in (_FULL, _LAST):
+            if kind in (FULL, LAST):
                 records.append(b"".join(fragments))
                 fragments.clear()
                 whole_bytes = end
@@ -120,9 +137,11 @@ def _records(path: Path) -> tuple[list[bytes], int]:
     return records, whole_bytes
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(data: bytes, at: int) -> tuple[int, int]:
     number = shift = 0
     while data[at] & 0x80:
+        if shift > 63:
+            raise IndexError("the number does not end")
         number |= (data[at] & 0x7F) << shift
         shift += 7
         at += 1
@@ -136,10 +155,10 @@ def _replay(edits: list[bytes]) -> tuple[int, dict[int, int]]:
     for edit in edits:
         at = 0
         while at < len(edit):
-            tag, at = _varint(edit, at)
+            tag, at = varint(edit, at)
             numbers = []
             for field in _EDIT_FIELDS[tag]:
-                number, at = _varint(edit, at)
+                number, at = varint(edit, at)
                 numbers.append(number)
                 if field == "s":
                     at += number
@@ -154,7 +173,7 @@ def _replay(edits: list[bytes]) -> tuple[int, dict[int, int]]:
 
 def _check_tables(folder: Path, tables: dict[int, int], manifest: Path, budget_bytes: int) -> None:
     for number, size in sorted(tables.items(), reverse=True):
-        name = f"{number:06}.ldb"
+        name = table_name(number)
         try:
             found = os.stat(f"{folder}/{name}").st_size
         except FileNotFoundError:
@@ -163,37 +182,52 @@ def _check_tables(folder: Path, tables: dict[int, int], manifest: Path, budget_b
             raise Damage(f"{name} has {found} bytes instead of {size}")
         if size <= budget_bytes:
             budget_bytes -= size
-            try:
-                _check_blocks(_read(folder / name))
-            except (ValueError, IndexError):
-                raise Damage(f"{name} is corrupt") from None
+            if not is_sound_table(_read(folder / name)):
+                raise Damage(f"{name} is corrupt")
+
+
+def corrupt_table(folder: Path) -> str | None:
+    """Return the name of a table that is corrupt. LevelDB may be running, and does not say which it is."""
+    with suppress(Damage, OSError):
+        for name in map(table_name, read_manifest(folder).tables):
+            if not is_sound_table(_read(folder / name)):
+                return name
+    return None
+
+
+def is_sound_table(table: bytes) -> bool:
+    try:
+        _check_blocks(table)
+    except (ValueError, IndexError):
+        return False
+    return True
 
 
 def _check_blocks(table: bytes) -> None:
     if not table.endswith(_TABLE_MAGIC):
         raise ValueError
-    footer = table[-_FOOTER_BYTES:]
+    footer = table[-FOOTER_BYTES:]
     at = 0
     for _ in ("the index of filters", "the index of data"):
-        index, compressed, at = _block(table, footer, at)
+        index, compressed, at = block_at(table, footer, at)
         if compressed:  # Another LevelDB tool wrote this table. Its blocks are checked as they are read.
             continue
         entries_end = len(index) - 4 - 4 * int.from_bytes(index[-4:], "little")
         entry = 0
         while entry < entries_end:
-            _, entry = _varint(index, entry)
-            key_bytes, entry = _varint(index, entry)
-            _, entry = _varint(index, entry)
-            entry = _block(table, index, entry + key_bytes)[2]
+            _, entry = varint(index, entry)
+            key_bytes, entry = varint(index, entry)
+            _, entry = varint(index, entry)
+            entry = block_at(table, index, entry + key_bytes)[2]
 
 
-def _block(table: bytes, handles: bytes, at: int) -> tuple[bytes, bool, int]:
+def block_at(table: bytes, handles: bytes, at: int) -> tuple[bytes, bool, int]:
     """Return the block that the handle at `at` names, whether it is compressed, and the handle's end."""
-    start, at = _varint(handles, at)
-    length, at = _varint(handles, at)
+    start, at = varint(handles, at)
+    length, at = varint(handles, at)
     end = start + length + 1
     block = table[start:end]
-    if _checksum(block) != int.from_bytes(table[end : end + 4], "little"):
+    if checksum_of(block) != int.from_bytes(table[end : end + 4], "little"):
         raise ValueError
     return block[:-1], block[-1] != 0, at
 

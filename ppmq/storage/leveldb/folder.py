@@ -4,14 +4,15 @@ import fcntl
 import logging
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from struct import Struct
 
 import plyvel
 
 from ppmq.protocol.errors import quoted
-from ppmq.storage.interface import StoreUnusable
+from ppmq.storage.interface import SALVAGE, StoreUnusable
 from ppmq.storage.leveldb import journal
 from ppmq.storage.leveldb.file_check import Damage, Leftovers, file_numbers, inspect, log_name, sync
 
@@ -38,13 +39,14 @@ class Folder:
             _make_lasting(data_path, 0o700)
         elif not os.path.lexists(self.path):
             raise StoreUnusable(f"there is no store in {data_path}")
+        self._locked = ExitStack()
         self.fd = os.open(data_path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            self._lock()
+            self._lock(self.fd, fcntl.LOCK_EX)
             if not read_only:
                 _warn_of_foreign_files(data_path)
-            if not os.path.lexists(self.path):
-                self._create()
+            if os.path.lexists(self.path) or not self._create():
+                self._lock_files(read_only)
         except BaseException:
             self.close()
             raise
@@ -52,23 +54,39 @@ class Folder:
     def damaged(self, cause: object) -> StoreUnusable:
         return StoreUnusable(
             f"the store in {self.path} is damaged: {cause}. It was left as it is. "
-            "Restore it from a backup, or move it away to start empty"
+            f"{SALVAGE}, or restore a backup"
         )
 
     def inspect(self, thorough: bool = False) -> Leftovers:
         """Refuse a store that is damaged or too new."""
         try:
-            self._check_format()
+            if (version := self.read_format()) > FORMAT_VERSION:
+                raise StoreUnusable(
+                    f"the store in {self.path} has format {version}, and this ppmq reads up to "
+                    f"{FORMAT_VERSION}. It was left as it is. Run a newer ppmq"
+                )
             journal.check(self.path)
-            position = bytes(_POSITION.size)
-            with suppress(FileNotFoundError):
-                position = (self.path / "last-write").read_bytes() or position
-            if len(position) != _POSITION.size:
-                raise Damage("last-write is corrupt")
-            last_log, last_log_bytes = _POSITION.unpack(position)
-            return inspect(self.leveldb, last_log, last_log_bytes, thorough)
+            return inspect(self.leveldb, *self.last_write(), thorough)
         except Damage as damage:
             raise self.damaged(damage) from None
+
+    def read_format(self) -> int:
+        try:
+            self._version = int((self.path / "format").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damage("its file `format` is missing") from None
+        except ValueError:
+            raise Damage("its file `format` is corrupt") from None
+        return self._version
+
+    def last_write(self) -> tuple[int, int]:
+        """Return the number and the length of the log in which the synced writes were last seen to end."""
+        position = bytes(_POSITION.size)
+        with suppress(FileNotFoundError):
+            position = (self.path / "last-write").read_bytes() or position
+        if len(position) != _POSITION.size:
+            raise Damage("last-write is corrupt")
+        return _POSITION.unpack(position)
 
     def check(self) -> None:
         """Inspect the store, and clear its leftovers."""
@@ -123,44 +141,49 @@ class Folder:
     def close(self) -> None:
         if self._position_fd is not None:
             os.close(self._position_fd)
+        self._locked.close()
         os.close(self.fd)
 
-    def _lock(self) -> None:
+    def _lock(self, fd: int, mode: int, lock: Callable[[int, int], object] = fcntl.flock) -> None:
         try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            lock(fd, mode | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
             raise StoreUnusable(
                 f"{self.path.parent} is in use by another ppmq daemon. Stop it, or choose another DataPath"
             ) from None
 
-    def _create(self) -> None:
-        """Create an empty store.
+    def _lock_files(self, read_only: bool) -> None:
+        """Take the locks that other hosts see. On NFS, that of a folder holds only on this one."""
+        with suppress(FileNotFoundError, NotADirectoryError):  # `inspect` refuses a store without this file.
+            file = self._locked.enter_context((self.path / "format").open("rb" if read_only else "r+b"))
+            self._lock(file.fileno(), fcntl.LOCK_SH if read_only else fcntl.LOCK_EX)
+        # A daemon that knows only format 1 holds no lock on a file but LevelDB's, so that one is tried too.
+        with suppress(FileNotFoundError, NotADirectoryError), (self.leveldb / "LOCK").open("rb") as probe:
+            self._lock(probe.fileno(), fcntl.LOCK_SH, fcntl.lockf)
+
+    def _create(self) -> bool:
+        """Create an empty store and keep it locked, or return False if another host has just made one.
 
         It gets its name only once it is whole, so whatever it lacks later has been lost.
         """
         draft = self.path.with_suffix(".new")
-        if draft.exists():
-            shutil.rmtree(draft)
-        draft.mkdir(0o700)
-        (draft / "format").write_text(f"{FORMAT_VERSION}\n")
+        draft.mkdir(0o700, exist_ok=True)
+        file = self._locked.enter_context((draft / "format").open("ab", buffering=0))
+        self._lock(file.fileno(), fcntl.LOCK_EX)
+        if os.path.lexists(self.path):
+            self._locked.close()
+            shutil.rmtree(draft, ignore_errors=True)
+            return False
+        if (draft / "leveldb").exists():
+            shutil.rmtree(draft / "leveldb")
+        file.truncate(0)
+        file.write(b"%d\n" % FORMAT_VERSION)
         plyvel.DB(os.fsencode(draft / "leveldb"), create_if_missing=True).close()
         for path in [*draft.rglob("*"), draft]:
             sync(path)
         draft.rename(self.path)
         os.fsync(self.fd)
-
-    def _check_format(self) -> None:
-        try:
-            self._version = version = int((self.path / "format").read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            raise Damage("its file `format` is missing") from None
-        except ValueError:
-            raise Damage("its file `format` is corrupt") from None
-        if version > FORMAT_VERSION:
-            raise StoreUnusable(
-                f"the store in {self.path} has format {version}, and this ppmq reads up to {FORMAT_VERSION}. "
-                "It was left as it is. Run a newer ppmq"
-            )
+        return True
 
 
 def _length(path: str) -> int:

@@ -6,10 +6,11 @@ checksum, a generation's tag, a length and a batch.
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from hashlib import blake2b
 from pathlib import Path
 from struct import Struct
+from struct import error as struct_error
 from zlib import crc32
 
 import msgspec
@@ -77,6 +78,49 @@ def batches(data: bytes, generation: Generation) -> Iterator[bytes]:
             yield batch
             end += _BEFORE_BATCH + len(batch)
         generation = generation.successor(end)
+
+
+def confirmed_ends(folder: Path) -> dict[int, int]:
+    """Return where the confirmed entries of each half end, by where they start, as far as that is noted."""
+    with suppress(OSError, struct_error):
+        return {start: end for start, end in _END.iter_unpack((folder / _END_NAME).read_bytes()) if end}
+    return {}
+
+
+def generation_at(data: bytes, start: int) -> Generation:
+    return Generation(data[start + _CHECKSUM.size :][:8], start)
+
+
+def sound_batches(data: bytes) -> Iterator[bytes]:
+    """Yield the batches of any generation that have not been overwritten yet."""
+    return (batch for start in (0, HALF_BYTES) for _, batch in _entries(data, start))
+
+
+def remains(data: bytes, generation: Generation, ends: dict[int, int]) -> Iterator[tuple[bytes, bool]]:
+    """Yield what `batches` would if nothing were damaged, and say of each batch whether it is sound."""
+    for _ in range(2):
+        at, stop = generation.start, (generation.half + 1) * HALF_BYTES
+        if not any(generation.tag):
+            return  # Nothing was ever written there.
+        while (found := data.find(generation.tag, at + _CHECKSUM.size, stop)) >= 0:
+            start = found - _CHECKSUM.size
+            if start > at:
+                yield data[at + _BEFORE_BATCH : start], False
+            if entry := next(_entries(data, start), None):
+                yield entry[1], True
+                at = start + _BEFORE_BATCH + len(entry[1])
+            elif (following := data.find(generation.tag, found + 1, stop)) >= 0:
+                at = following - _CHECKSUM.size
+                yield data[start + _BEFORE_BATCH : at], False
+            else:
+                at = start
+                break
+        # An entry after the noted end may have been torn by a power cut, and then was never confirmed.
+        is_ours = at > generation.start or found >= 0 or not any(_entries(data, at))
+        if is_ours and (end := ends.get(generation.start, 0)) > at:
+            yield data[at + _BEFORE_BATCH : end], False
+            at = end
+        generation = generation.successor(at)
 
 
 class Journal:

@@ -20,14 +20,14 @@ from ppmq.storage.leveldb.journal import HALF_BYTES, Generation, Journal
 from ppmq.storage.leveldb.store import LevelStore
 from ppmq.storage.overlay import Overlay
 
-_GENERATION = END + b"generation"  # This key sorts beyond every scan.
+GENERATION_KEY = END + b"generation"  # This key sorts beyond every scan.
 _ENTRY_BYTES = HALF_BYTES * 3 // 4  # A larger commit goes straight to LevelDB.
 # Waiting for a checkpoint pays where it saves rewrites of many keys. A few large values only take memory.
 _BULK_BYTES, _BULK_KEYS = HALF_BYTES // 3, 512
 _IDLE_BYTES = 16 << 10  # The reclaiming of space leaves this much in the journal, which saves it a sync.
 
 _encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(dict[bytes, bytes | None]).decode
+decode_batch = msgpack.Decoder(dict[bytes, bytes | None]).decode
 
 log = logging.getLogger("ppmq")
 
@@ -138,9 +138,9 @@ class JournaledStore:
         """Copy the journal into LevelDB. Its last entry may not be synced, so nothing is read before that."""
         self._journal.generation = None
         self._recent, self._older, self._recent_bytes = Overlay(), Overlay(), 0
-        if stored := self._level.get(_GENERATION):
+        if stored := self._level.get(GENERATION_KEY):
             for entry in journal.batches(self._journal.read(), msgpack.decode(stored, type=Generation)):
-                self._recent.update(_decode(entry))
+                self._recent.update(decode_batch(entry))
         if self._recent:
             self._write_through({}, 0)
 
@@ -157,7 +157,7 @@ class JournaledStore:
             self._journal.generation = None
             return False
         following = current.successor(self._journal.position)
-        self._recent[_GENERATION] = _encode(following)
+        self._recent[GENERATION_KEY] = _encode(following)
         self._other_half_is_free = False
         self._level.begin_write(self._recent, partial(self._free_half, current.half))
         self._older, self._recent, self._recent_bytes = self._recent, Overlay(), 0
@@ -187,6 +187,6 @@ class JournaledStore:
 
     def _write_through(self, batch: Mapping[bytes, bytes | None], start: int) -> Generation:
         generation = Generation(os.urandom(8), start)  # It is random, so that no payload passes for an entry.
-        self._level.write({**self._recent, **batch, _GENERATION: _encode(generation)})
+        self._level.write({**self._recent, **batch, GENERATION_KEY: _encode(generation)})
         self._recent, self._older, self._recent_bytes = Overlay(), Overlay(), 0
         return generation

@@ -13,9 +13,19 @@ import plyvel
 
 from ppmq.protocol.errors import Error
 from ppmq.storage.chunks import END, first_chunk
-from ppmq.storage.interface import DuringSync, Pair, Snapshot, SnapshotLost, StoreFailed, StoreUnusable, Usage
+from ppmq.storage.interface import (
+    SALVAGE,
+    DuringSync,
+    Pair,
+    Snapshot,
+    SnapshotLost,
+    StoreFailed,
+    StoreUnusable,
+    Usage,
+)
 from ppmq.storage.leveldb.compaction import FIRST_KEY, LAST_KEY, Compaction
 from ppmq.storage.leveldb.disk_space import MIB, DiskSpace
+from ppmq.storage.leveldb.file_check import corrupt_table
 from ppmq.storage.leveldb.folder import Folder
 
 _OPTIONS = {
@@ -64,6 +74,8 @@ class LevelStore:
                 opened.callback(self._close_db)
                 self._space.full()  # Asking this allocates the reserve.
                 self._opened = opened.pop_all()
+        except plyvel.CorruptionError as fault:
+            raise self._error(fault) from fault
         except _FAULTS as fault:
             raise StoreUnusable(f"cannot open the store in {data_path}: {_cause(fault)}") from fault
 
@@ -302,7 +314,8 @@ class LevelStore:
 
     def _error(self, fault: Exception) -> Error:
         if isinstance(fault, plyvel.CorruptionError):
-            return self._folder.damaged(_cause(fault))
+            table = corrupt_table(self._folder.leveldb)
+            return self._folder.damaged(f"{table} is corrupt" if table else _cause(fault))
         return StoreFailed(f"the store in {self._folder.path} failed: {_cause(fault)}")
 
 
@@ -325,7 +338,9 @@ class _Snapshot:
             return first_chunk(self._pairs) or None
         except _FAULTS as fault:
             self.close()
-            raise SnapshotLost(f"the store cannot be read: {_cause(fault)}; run `ppmq verify`") from fault
+            raise SnapshotLost(
+                f"the store cannot be read: {_cause(fault)}. Stop the daemon. {SALVAGE}"
+            ) from fault
 
     def close(self) -> None:
         if self in self._snapshots:

@@ -1,0 +1,1 @@
+"""Makes a sound backup of what is left of a damaged store."""

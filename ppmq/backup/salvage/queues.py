@@ -1,0 +1,147 @@
+"""Rebuilds a queue from its lanes and metadata, with only the messages that its log still has."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import json, msgpack
+
+from ppmq.backup.salvage.rebuild import Rebuild
+from ppmq.engine.core import keys
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, lowest, members, single, to_bytes
+from ppmq.engine.core.durable_timers import TimerState
+from ppmq.engine.log.batch import delay_ns
+from ppmq.engine.log.record import Record
+from ppmq.engine.queue.queue_store import DELAYED, WITH_METADATA, QueueState, Reference, fresh_lane
+from ppmq.protocol.addresses import matches
+
+LOST = "lost"  # This is the reason under which a queue counts what the damage has cost it.
+
+
+class QueueRebuild:
+    """Its log offers it each record, from the last to the first, so the newest version of a key wins."""
+
+    def __init__(self, rebuild: Rebuild, queue_id: int, routes: Sequence[str]) -> None:
+        self._rebuild, self._routes, self.prefix = rebuild, routes, keys.owned(queue_id)
+        state = rebuild.load(self.prefix + keys.STATE, QueueState)
+        self.state, self._timers = state or QueueState(), TimerState()
+        self.version = rebuild.found.version(self.prefix + keys.STATE) or 0
+        self._plain: dict[int, dict[int, int]] = defaultdict(dict)  # These were found, by page and lane.
+        self.held: dict[int, int] = defaultdict(int)  # By page, it was found to hold these offsets.
+        self.lanes: dict[tuple[int, int], int] = defaultdict(int)  # These are kept, by lane and page.
+        counts = self._read()
+        # A queue whose lanes disagree with its counts has lost some of its keys.
+        self.is_whole = state is not None and counts == {lane: count for lane, count, _ in state.lanes}
+
+    def take(self, record: Record, present: int, requeued: int) -> int:
+        """Keep what it holds of a record, and add `requeued`. Return the mask of what it then holds."""
+        page, kept = record.first >> PAGE_BITS, 0
+        if not (self.held.get(page, 0) & present or requeued):
+            return 0
+        plain = self._plain.get(page, {})
+        references = [*self._references(record), *self._requeued(record, requeued)]
+        for lane, mask in plain.items():
+            if record.deduped:
+                offsets = members(mask & present, page << PAGE_BITS)
+                references += (Reference(offset, offset, lane // 2, lane) for offset in offsets)
+            else:
+                self.lanes[lane, page] |= mask & present
+                kept |= mask & present
+        for reference in sorted(references, key=lambda reference: -reference.offset):
+            bit = single(reference.offset)[1]
+            if bit & present & ~kept and self._add(reference, record):
+                kept |= bit
+        return kept
+
+    def wanted(self, record: Record, mask: int) -> int:
+        """Return those of a record's messages that its routes match."""
+        if "#" in self._routes or not self._routes:
+            return mask if self._routes else 0
+        offsets = members(mask, record.first - record.first % PAGE)
+        return sum(
+            single(offset)[1]
+            for offset in offsets
+            if any(matches(route, record.header(offset).route_key) for route in self._routes)
+        )
+
+    def finish(self) -> int:
+        """Write the lanes and the counts, and return how many messages it has."""
+        rebuild, state, lanes = self._rebuild, self.state, dict[int, tuple[int, int, int]]()
+        for (lane, page), mask in sorted(self.lanes.items()):
+            if mask:
+                rebuild.put_raw(self.prefix + keys.LANES + keys.u16(lane) + keys.u64(page), to_bytes(mask))
+                _, count, head = lanes.get(lane, (lane, 0, page))
+                lanes[lane] = lane, count + mask.bit_count(), head
+        size = sum(count for lane, count, _ in lanes.values() if lane != WITH_METADATA)
+        known = size + state.acked + state.replaced + state.expired + sum(state.drops.values())
+        if state.enqueued > known:
+            state.drops[LOST] = state.drops.get(LOST, 0) + state.enqueued - known
+        state.enqueued = max(state.enqueued, known)
+        state.lanes, state.timers = list(lanes.values()), self._timers
+        rebuild.put(self.prefix + keys.STATE, state)
+        rebuild.put_raw(keys.end(self.prefix + keys.LANES))
+        rebuild.keep(self.prefix + keys.RECEIVING_BACKLOG)
+        return size
+
+    def _lane_for(self, lane: int, offset: int) -> int:
+        """Return the lane in which to keep a message that was found in this one."""
+        return lane
+
+    def _read(self) -> dict[int, int]:
+        """Find what it holds, and return how many messages that is in each lane."""
+        rebuild, counts, taken = self._rebuild, Counter[int](), defaultdict[int, int](int)
+        for _, reference in rebuild.values(self.prefix + keys.METADATA, Reference):
+            counts.update((reference.lane, WITH_METADATA))
+            reference.lane = self._lane_for(reference.lane, reference.offset)
+            name = self.prefix + keys.u64(reference.offset) + keys.u64(reference.position)
+            rebuild.scratch.add([(name, msgpack.encode(reference))])
+            for masks, number in ((taken, reference.position), (self.held, reference.offset)):
+                masks[number >> PAGE_BITS] |= single(number)[1]
+        for key, stored in rebuild.items(self.prefix + keys.LANES + keys.u16(WITH_METADATA)):
+            taken[keys.number(key)] |= int.from_bytes(stored)
+        for key, stored in rebuild.items(self.prefix + keys.LANES):
+            lane, page = keys.number(key[:2]), keys.number(key[2:])
+            if lane < DELAYED and len(key) == 10 and len(stored) <= PAGE // 8:
+                mask = int.from_bytes(stored) & ~taken[page] & ~self.held[page]
+                counts[lane] += mask.bit_count()
+                self.held[page] |= mask
+                self._add_plain(lane, page, mask)
+        return +counts
+
+    def _add_plain(self, lane: int, page: int, mask: int) -> None:
+        self._plain[page][lane] = self._plain[page].get(lane, 0) | mask
+
+    def _references(self, record: Record) -> Iterator[Reference]:
+        start, stop = (self.prefix + keys.u64(offset) for offset in (record.first, record.offsets.stop))
+        return (
+            msgpack.decode(stored, type=Reference) for _, stored in self._rebuild.scratch.items(start, stop)
+        )
+
+    def _requeued(self, record: Record, mask: int) -> Iterator[Reference]:
+        """Make references as at the publish, as far as the messages themselves say how."""
+        base = record.first - record.first % PAGE
+        while mask:
+            offset, mask = base + lowest(mask), mask & mask - 1
+            fields = json.decode(record.line(offset))
+            priority = fields.get("Priority", 0)
+            reference = Reference(offset, offset, priority, fresh_lane(priority))
+            if delay := fields.get("Delay"):
+                reference.lane, reference.due_ns = DELAYED, record.published_ns + delay_ns(delay)
+            yield reference
+
+    def _add(self, reference: Reference, record: Record) -> bool:
+        """Add a message, unless a newer one has its key or its position."""
+        rebuild, position = self._rebuild, keys.u64(reference.position)
+        page, bit = single(reference.position)
+        if self.lanes.get((WITH_METADATA, page), 0) & bit:
+            return False
+        if record.deduped:
+            if rebuild.has(entry := self.prefix + keys.DEDUPE + record.key(reference.offset).encode()):
+                return False
+            rebuild.put_raw(entry, position + keys.u16(reference.priority))
+        self.lanes[reference.lane, page] |= bit
+        if reference.has_metadata():
+            self.lanes[WITH_METADATA, page] |= bit
+            rebuild.put(self.prefix + keys.METADATA + position, reference)
+            if at_ns := reference.timer_ns():
+                rebuild.add_timer(self.prefix + keys.TIMERS, self._timers, at_ns, position)
+        return True
