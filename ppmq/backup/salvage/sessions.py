@@ -59,6 +59,10 @@ def rebuild_sessions(rebuild: Rebuild, log_id: int) -> set[int]:
     for key, _ in rebuild.values(keys.SUBSCRIPTIONS, Subscription):
         if rebuild.has(keys.SESSIONS + key.partition(b"\0")[0]):
             rebuild.keep(keys.SUBSCRIPTIONS + key)
+    if state.routed_to and (under_way := rebuild.load(keys.UNROUTED, list[Run])):
+        rebuild.put(keys.UNROUTED, under_way)
+    else:
+        state.routed_to = SessionsState().routed_to
     state.unrouted_from = state.unrouted_to = 0
     for _, run in rebuild.values(keys.UNROUTED, Run):
         rebuild.put(keys.UNROUTED + keys.u64(state.unrouted_to), run)
