@@ -1,5 +1,8 @@
 """Receipts: how long they last, and what they cost."""
 
+import pytest
+from msgspec import structs
+
 from ppmq.engine.core import keys
 from ppmq.engine.publish import receipts
 from ppmq.storage.memory import MemoryStore
@@ -56,3 +59,13 @@ def test_each_sweep_deletes_only_the_receipts_that_have_expired():
         assert stored(b) == left
         b.clock.tick(120)
     assert b.engine.sleep_ns() is None
+
+
+@pytest.mark.parametrize(("message", "fields"), [({}, {"receipt": "r"}), ({"IdempotencyKey": "i"}, {})])
+def test_a_resend_that_revives_an_orphaned_topic_is_stored_once(message, fields):
+    b = EngineHarness(one_queue(auto_create=True), clock=HandClock())
+    b.publish({"Payload": "x", **message}, **fields)
+    b.settings = structs.replace(b.settings, topics=())
+    b.restart()
+    resent = b.publish({"Payload": "x", **message}, **fields)
+    assert (resent["offsets"], resent["duplicates"]) == ([1], [0])

@@ -41,11 +41,12 @@ def check(request: Request) -> _Checked:
     """Raise Refused unless the frame's messages can be published. Every frame passes here, so it is terse."""
     frame, state = request.frame, request.state
     topic, batch = checked_batch(request)
+    stored_in = topic or request.catalog.topics.get(request.text("topic"))  # It may be an orphan.
     key = producer = split = None
     if receipt := frame.receipt:
         if 4 * len(receipt) > state.settings.limits.key_bytes:
             request.optional("receipt")  # This measures it.
-        key = receipt_key(topic, request.access.user, receipt) if topic else None
+        key = receipt_key(stored_in, request.access.user, receipt) if stored_in else None
         if key and (offsets := state.receipts.offsets(key)):
             if len(offsets) != len(batch.messages):
                 cause = f"receipt {quoted(receipt)} was given to {len(offsets)} other messages"
@@ -54,7 +55,7 @@ def check(request: Request) -> _Checked:
             return topic, split.fresh, b"", split, None
     if frame.producer or frame.sequence or batch.fields & IDEMPOTENCY_KEY:
         producer, known = _sequenced(request) if frame.producer or frame.sequence else (None, 0)
-        if split := state.idempotency.split_duplicates(topic, batch, known):
+        if split := state.idempotency.split_duplicates(stored_in, batch, known):
             batch = split.fresh
     if batch.messages:
         if frame.id is None:
