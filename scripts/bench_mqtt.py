@@ -156,7 +156,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--each", type=int, default=10_000, help="messages from each publisher, up to 65535")
     parser.add_argument("--folder", help="for the data, on the disk to be measured")
-    parser.add_argument("--seconds", type=int, default=30, help="for which the sensors publish, in each case")
+    parser.add_argument(
+        "--seconds", type=int, default=180, help="for which the sensors publish, in each case"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="of QoS 1, whose medians are shown")
     options = parser.parse_args()
     mosquitto = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(

@@ -286,7 +286,8 @@ class EngineLoop:
         if self.engine is None:
             return
         writes = self.engine.writes
-        idle, self._commits_seen = writes.commits == self._commits_seen, writes.commits
+        idle = writes.commits == self._commits_seen and writes.is_empty()  # Deferred writes are work too.
+        self._commits_seen = writes.commits
         freed_bytes, writes.freed_bytes = writes.freed_bytes, 0
         # None of this counts, since a turn may follow before the sockets are read again.
         self.busy_since_ns = self.clock.stop_listening(0)

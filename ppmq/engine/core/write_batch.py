@@ -45,6 +45,11 @@ class WriteBatch:
         self.pending.update(pairs)
         self.needs_sync = True
 
+    def count_freed(self, key: bytes, size_bytes: int) -> None:
+        """Call this before a value is replaced. One that never reached the store leaves nothing there."""
+        if key not in self.pending:
+            self.freed_bytes += size_bytes
+
     def mark_dirty(self, part: Saveable) -> None:
         """Have the part saved once before the next commit, however often it changes until then."""
         self.dirty[part] = None

@@ -353,8 +353,8 @@ class Log:
     def _rewrite(self, old: Record, new: Record | None, gone_to: int) -> None:
         key = self._records_key + keys.u64(old.first)
         self._cache.forget(key)
+        self._writes.count_freed(key, len(old.stored))
         self._writes.put(key, msgpack.encode(new) if new else None)
-        self._writes.freed_bytes += len(old.stored)
         self.state.size_bytes -= len(old.stored) - (len(new.stored) if new else 0)
         self.state.contiguous_from = max(self.state.contiguous_from, gone_to)
 

@@ -133,6 +133,7 @@ class Retained:
         if stored is None:
             return False
         entry, writes = _decode_entry(stored), self._writes
+        writes.count_freed(self._prefix + keys.RETAINED + route_key, entry.size_bytes)
         writes.delete(self._prefix + keys.RETAINED + route_key)
         if entry.line is None:
             writes.delete(self._prefix + keys.RETAINED_LINES + route_key)
@@ -141,7 +142,6 @@ class Retained:
         if entry.owner is not None:
             self._count_for(entry.owner, -1)
         self.state.count -= 1
-        writes.freed_bytes += entry.size_bytes
         writes.mark_dirty(self)
         return True
 

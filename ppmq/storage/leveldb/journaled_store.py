@@ -25,6 +25,7 @@ _ENTRY_BYTES = HALF_BYTES * 3 // 4  # A larger commit goes straight to LevelDB.
 # Waiting for a checkpoint pays where it saves rewrites of many keys. A few large values only take memory.
 _BULK_BYTES, _BULK_KEYS = HALF_BYTES // 3, 512
 _IDLE_BYTES = 16 << 10  # The reclaiming of space leaves this much in the journal, which saves it a sync.
+_BUSY_BYTES = 256 << 10  # While commits go on and there is room, it waits until this much is deleted.
 
 _encode = msgpack.Encoder().encode
 decode_batch = msgpack.Decoder(dict[bytes, bytes | None]).decode
@@ -115,7 +116,8 @@ class JournaledStore:
 
     def reclaim(self, freed_bytes: int, idle: bool) -> bool:
         self._freed_bytes += freed_bytes
-        if self._freed_bytes >= _IDLE_BYTES or (idle and self._recent_bytes >= _IDLE_BYTES):
+        enough_bytes = _IDLE_BYTES if idle or self._level.usage().full else _BUSY_BYTES
+        if self._freed_bytes >= enough_bytes or (idle and self._recent_bytes >= _IDLE_BYTES):
             self._checkpoint_recent()
         freed_bytes = 0
         if not self._recent:  # A compaction could not drop what only the journal knows to be deleted.
