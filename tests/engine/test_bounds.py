@@ -77,6 +77,18 @@ def test_a_fan_out_that_a_kill_interrupts_reaches_every_queue_once_and_in_order(
     assert verify(b.store).findings == []
 
 
+def test_a_fan_out_that_a_kill_interrupts_keeps_its_routes_though_the_config_is_edited():
+    b = start(names=NAMES, Dedupe=True)
+    b.admin.tell(topic="t", messages=numbered(400))
+    b.turn()
+    assert b.engine.state.catalog.topics["t"].is_behind()
+    b.settings = start(names=[*NAMES[:-1], "new"], Dedupe=True).settings
+    b.restart()
+    ready = {name: queue["ready"] for name, queue in b.topic()["subscribers"].items()}
+    assert ready == dict.fromkeys(NAMES, 400) | {"new": 0}
+    assert verify(b.store).findings == []
+
+
 def test_max_queued_counts_the_messages_that_the_queues_have_yet_to_get():
     b = start(names=NAMES, Dedupe=True, MaxQueued=500)
     b.admin.tell(topic="t", messages=numbered(400))

@@ -2,7 +2,11 @@
 
 import errno
 import os
+import subprocess
+import sys
 from contextlib import closing
+from itertools import count
+from pathlib import Path
 from random import Random
 from types import SimpleNamespace
 
@@ -15,6 +19,7 @@ from ppmq.storage.leveldb.journaled_store import JournaledStore
 from ppmq.storage.leveldb.read_only import open_read_only
 from ppmq.storage.leveldb.store import LevelStore
 
+ROOT = Path(__file__).parents[2]
 LARGE = journal.HALF_BYTES  # A commit of this size goes straight to LevelDB.
 
 
@@ -203,3 +208,38 @@ def test_a_checkpoint_that_fails_in_the_background_fails_a_later_write_and_loses
                 fill_a_half(store, b"b")
         store.reopen()
         assert everything(store).items() >= written.items()
+
+
+def numbered_batch(number):
+    chance = Random(number)
+    size = chance.choice([20, 2000, 30_000, 90_000])
+    values = (
+        None if chance.random() < 0.3 else b"%08d" % number * chance.randint(1, size // 8) for _ in range(8)
+    )
+    return {b"k%03d" % chance.randrange(300): value for value in values} | {b"count": b"%d" % number}
+
+
+def write_until_killed(folder):
+    with opened(Path(folder)) as store:
+        for number in count(int(store.get(b"count") or 0) + 1):
+            store.write(numbered_batch(number))
+            print(number, flush=True)
+
+
+def test_no_kill_during_background_checkpoints_loses_or_revives_a_write(tmp_path):
+    chance, model, applied = Random(1), {}, 0
+    script = (
+        f"from tests.storage.test_journal import write_until_killed; write_until_killed({str(tmp_path)!r})"
+    )
+    for _ in range(6):
+        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT) as writer:
+            for _ in range(chance.randint(1, 150)):
+                confirmed = int(writer.stdout.readline())
+            writer.kill()
+        with opened(tmp_path) as store:
+            stored = dict(store.scan(b"a", b"z", 1000))
+        assert int(stored[b"count"]) >= confirmed
+        while applied < int(stored[b"count"]):
+            applied += 1
+            model |= numbered_batch(applied)
+        assert stored == {key: value for key, value in model.items() if value is not None}

@@ -54,6 +54,9 @@ class Catalog:
                 self._start_deleting(queue)
             else:
                 self._list(queue)
+        for topic in list(self.topics.loaded.values()):
+            if topic.log.state.fan_out:
+                self._finish_fan_out_if_rebound(topic, settings)
         self._follow_file(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -134,6 +137,21 @@ class Catalog:
         self.entries[queue].deleted = True
         self._write(queue)
         self._start_deleting(queue)
+
+    def _finish_fan_out_if_rebound(self, topic: Topic, settings: Settings) -> None:
+        """A fan-out that a stop interrupted must end by the stored routes, before an edited file applies."""
+        entries = [self.entries[queue] for name, queue in topic.queues.items() if name != HOLDING]
+        in_file = self.topics.in_file.get(topic.name)
+        bound = {(binding.name, binding.route) for binding in in_file.subscribers} if in_file else set()
+        known = {subscriber.name for subscriber in settings.subscribers}
+        known.update(key.decode() for key, _ in self._writes.items(keys.SUBSCRIBERS))
+        if bound == {(entry.subscriber, route) for entry in entries for route in entry.file_routes} and all(
+            entry.subscriber in known for entry in entries if entry.routes
+        ):
+            return
+        for entry in entries:
+            topic.queues[entry.subscriber].routes = (*entry.file_routes, *(entry.routes or ()))
+        topic.sliced_fan_out.finish()
 
     def _follow_file(self, settings: Settings) -> None:
         self._auto_create = settings.auto_create

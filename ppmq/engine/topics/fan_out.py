@@ -37,6 +37,14 @@ class SlicedFanOut:
         if not self._log.state.fan_out:
             self._run_from(first, 0)
 
+    def finish(self) -> None:
+        """Do all that is left at once. Each turn's worth is committed, so that memory stays bounded."""
+        context = self._context
+        for _ in self._run():
+            context.writes.commit()
+            context.page_caches.trim()
+            context.effort = 0
+
     def _run_from(self, offset: int, queue_id: int) -> None:
         self._advance(offset, queue_id)
         self._context.background.append(self._run())

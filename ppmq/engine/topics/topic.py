@@ -49,7 +49,7 @@ class Topic:
         # Prepared publishes hold room for this many messages and bytes.
         self.reserved = 0
         self.reserved_bytes = 0
-        self._sliced_fan_out = SlicedFanOut(context, self.log, self.queues.values(), self._trim)
+        self.sliced_fan_out = SlicedFanOut(context, self.log, self.queues.values(), self._trim)
         self.trimmer: Trimmer | None = None
         self.configure(None)
 
@@ -154,7 +154,7 @@ class Topic:
         for queue in queues:
             spent += queue.enqueue_effort(count, batch.fields, deduped)
         if self.log.state.fan_out or (queues and spent > context.effort_limit + effort.TURN):
-            self._sliced_fan_out.start(first)
+            self.sliced_fan_out.start(first)
             return
         context.effort = spent
         new = Appended(
