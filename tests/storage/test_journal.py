@@ -151,8 +151,8 @@ def test_entries_are_not_replayed_past_a_large_commit_that_was_given_up(tmp_path
 
 
 def fill_a_half(store, name):
-    """Write until the journal has switched halves, and return what was written."""
-    batches = [{b"%b%d" % (name, number): name * (LARGE // 4)} for number in range(5)]
+    """Write until the journal has switched halves once, as it does early for large values."""
+    batches = [{b"%b%d" % (name, number): name * (LARGE // 4)} for number in range(3)]
     for batch in batches:
         store.write(batch)
     return {key: value for batch in batches for key, value in batch.items()}
