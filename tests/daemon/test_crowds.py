@@ -185,6 +185,19 @@ def test_large_replies_that_cannot_be_shortened_take_turns(in_process, prepare, 
     assert rig.budget.total_bytes() == 0
 
 
+def test_a_command_that_waits_for_room_holds_none(in_process):
+    rig = in_process(one_queue({"History": {"Size": 10}}, limits=SMALL_BUDGET))
+    for _ in range(5):
+        rig.connect().publish(*["x"] * 1000)
+    publish_large(rig)
+    reader = rig.connect()
+    reader.send(id=1, command="PEEK", limit=1, **QUEUE)  # This reserves room.
+    reader.send(id=2, command="PURGE", **QUEUE)  # This keeps it for several turns.
+    reader.send(id=3, command="HISTORY", topic="t", reverse=True)
+    assert [reader.read()["id"] for _ in range(3)] == [1, 2, 3]
+    assert rig.budget.total_bytes() == 0
+
+
 def subscribed(rig, count):
     workers = [rig.connect() for _ in range(count)]
     for worker in workers:

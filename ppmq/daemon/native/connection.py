@@ -196,7 +196,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._unread_bytes += len(replies)
         if self._reply_reserved:
             self._count_replies()
-            self._reply_reserved = self._requests.is_running()
+            self._reply_reserved = self._requests.is_building_reply()
         if self._input is not IDLE or self._state is not READING:
             self._adjust_flow()
 
@@ -290,7 +290,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
 
     def _count_replies(self) -> None:
         requests = self._requests
-        self._hold_output(len(requests.held) + (_LARGE_REPLY_BYTES if requests.is_running() else 0))
+        self._hold_output(len(requests.held) + (_LARGE_REPLY_BYTES if requests.is_building_reply() else 0))
 
     def _adjust_flow(self) -> None:
         """Decide whether to close, to read, or to ask for another turn, and tell the budget what is held."""

@@ -45,6 +45,10 @@ class RequestStream:
         """Return whether a long or postponed command, or a login, is under way. Later frames wait for it."""
         return bool(self._running or self._auth or self._postponed)
 
+    def is_building_reply(self) -> bool:
+        """Return whether a long command is at work. One that waits for room must hold none meanwhile."""
+        return self._running is not None and not self.needs_reply_room
+
     def unfinished_bytes(self) -> int:
         """Return the size of the frame that is running or postponed, or 0."""
         return self._running_bytes if self._running else self._postponed[1] if self._postponed else 0
