@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import ExitStack
 
 import pytest
 from msgspec import json
@@ -95,6 +96,32 @@ def test_a_pass_of_the_loop_decodes_a_bounded_part_of_the_networks_input_and_los
             client.sendall(sent)
     rig.until(lambda: passes.append(0) or list(received.values()) == [sent + b"end"] * 20)
     assert max(passes) <= 6
+
+
+def test_a_failure_on_postponed_input_ends_only_its_own_connection(in_process):
+    rig, received, lost = in_process(one_queue()), [], []
+
+    class Costly(asyncio.Protocol):
+        def get_buffer(self, sizehint):
+            return memoryview(bytearray(KIB))
+
+        def data_received(self, data):
+            rig.clock.tick(HALF_NS / 1e9)
+            received.append(self)
+            if len(received) == 5:
+                raise MemoryError
+
+        def connection_lost(self, exc):
+            lost.append(self)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as held:
+        clients = [held.enter_context(socket.create_connection(listener.getsockname())) for _ in range(10)]
+        for _ in clients:
+            rig.attach(listener.accept()[0], lambda: SocketLayer(Costly(), rig.shared.connection_limits))
+        for client in clients:
+            client.sendall(b"x")
+        rig.settle()
+        assert (len(received), lost) == (10, [received[4]])
 
 
 def test_frames_are_not_decoded_faster_than_the_engine_finishes_them(in_process, monkeypatch):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from ppmq.daemon.listening_clock import ClientDeadline
+from ppmq.daemon.logs import log
 from ppmq.daemon.net.connection_info import ConnectionInfo
 from ppmq.daemon.net.connection_limits import ConnectionLimits, ConnectionSlot
 from ppmq.daemon.net.layer import Data, Layer, Receiver
@@ -80,7 +81,11 @@ class SocketLayer(Layer, asyncio.BufferedProtocol):
     def pass_on_postponed(self) -> int:
         data, self._postponed = self._postponed, b""
         if data and not self._closing:
-            self.above.data_received(data)
+            try:
+                self.above.data_received(data)
+            except Exception:  # The event loop does the same for input that it hands over itself.
+                log.exception("internal error; closing a connection")
+                self.abort()
             if not self._paused:
                 self.resume_reading()
         return len(data)
