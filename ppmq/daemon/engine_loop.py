@@ -166,7 +166,6 @@ class EngineLoop:
         self.busy_since_ns = clock.stop_listening()
 
         def send_replies() -> None:
-            clock.discount()
             for source in active:
                 source.after_commit()
 
@@ -176,17 +175,16 @@ class EngineLoop:
             engine = self.engine
             active = self._work(active, engine)
             if engine:
-                clock.discount()
                 self._served = active if engine.run_turn(send_replies) else {}
             else:
                 send_replies()
         except Exception as error:
-            clock.discount()
             self._active |= active
             self._discard_engine(error)
             return
         finally:
             self.busy_since_ns = 0
+            clock.resume_listening()
         if engine is None:
             if self._store:
                 self._sleep(_RELOAD_S)
@@ -296,5 +294,6 @@ class EngineLoop:
                 self._reclaim_soon()
         except (StoreFailed, StoreUnusable) as error:
             self._discard_engine(error)
-        self.busy_since_ns = 0
-        self.clock.discount()
+        finally:
+            self.busy_since_ns = 0
+            self.clock.resume_listening()

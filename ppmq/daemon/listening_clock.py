@@ -11,30 +11,29 @@ from ppmq.protocol.limits import SECOND_NS
 # However long it takes to hear every client once, no more than this counts towards their deadlines.
 _COUNTED_NS = SECOND_NS // 10
 _LATELY_NS = 10 * SECOND_NS
+_NEVER_NS = 1 << 63
 
 
 class ListeningClock:
-    """This is the engine's Clock. Its monotonic time is set back after a stall, such as a slow sync.
-
-    A reading that was taken during the stall is then ahead, which only makes a deadline later.
-    """
+    """This is the engine's Clock. Its monotonic time stands still during a stall, such as a slow sync."""
 
     def __init__(self, real: Clock = time) -> None:
         self.time_ns, self.real_ns = real.time_ns, real.monotonic_ns
         self._lost_ns = 0
-        self._counts_until_ns = 0  # This and the next are in real time.
+        self._counts_until_ns = _NEVER_NS  # This and the next are in real time.
         self._stalled_ns: int | None = None
         self._postponed: set[object] = set()  # These have work for which there was no time yet.
         self._unheard: set[object] = set()  # These have been postponed since before the clock last ran.
 
     def monotonic_ns(self) -> int:
-        return self.real_ns() - self._lost_ns
+        now_ns = self.real_ns()
+        return (now_ns if now_ns < self._counts_until_ns else self._counts_until_ns) - self._lost_ns
 
     def now_s(self) -> float:
         return self.monotonic_ns() / SECOND_NS
 
     def stop_listening(self, counted_ns: int = _COUNTED_NS) -> int:
-        """Note that clients go unheard from now on, and return the real time.
+        """Note that clients go unheard until `resume_listening`, which must follow, and return the real time.
 
         The first `counted_ns` still count. Under a crowd, that is once in each round that serves them all.
         """
@@ -45,13 +44,15 @@ class ListeningClock:
                 self._unheard = self._postponed.copy()
         return now_ns
 
-    def discount(self) -> None:
-        """Leave out the time since `stop_listening` that does not count."""
+    def resume_listening(self) -> None:
+        """Let the clock run on from where it stands, unless some of a crowd are still unheard."""
         if (now_ns := self.real_ns()) > self._counts_until_ns:
             if now_ns - self._counts_until_ns > _COUNTED_NS:
                 self._stalled_ns = now_ns
             self._lost_ns += now_ns - self._counts_until_ns
             self._counts_until_ns = now_ns
+        if not self._unheard:
+            self._counts_until_ns = _NEVER_NS
 
     def note_served(self, served: Iterable[object], postponed: Iterable[object]) -> None:
         self._postponed.difference_update(served)

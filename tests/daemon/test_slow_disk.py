@@ -59,6 +59,16 @@ def test_an_ack_and_an_extension_are_in_time_after_slow_syncs(in_process):
     assert (rig.counts()["acked"], rig.counts()["dead"]) == (1, 0)
 
 
+def test_an_ack_is_in_time_after_a_stall_while_deliveries_are_sent(in_process, monkeypatch):
+    rig, worker = with_a_job(in_process)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.engine_loop.engine.state.watchers, "dispatch", lambda: rig.clock.tick(60))
+        rig.connect().ok()
+    rig.connect().ok()
+    worker.ok(acks=[1], **QUEUE)
+    assert (rig.counts()["acked"], rig.counts()["dead"]) == (1, 0)
+
+
 def test_a_message_that_is_never_acked_times_out_even_if_every_sync_is_slow(in_process):
     rig, _ = with_a_job(in_process)
     stall(rig, 12)
@@ -108,6 +118,17 @@ def test_an_mqtt_keep_alive_does_not_run_during_a_slow_sync(in_process):
         assert device.recv(2) == b"\xd0\0"
 
 
+def test_the_clock_never_goes_back():
+    real = HandClock()
+    clock = ListeningClock(real)
+    began_s = clock.now_s()
+    clock.stop_listening()
+    real.tick(60)
+    during_s = clock.now_s()
+    clock.resume_listening()
+    assert clock.now_s() == during_s == pytest.approx(began_s + 0.1)
+
+
 def test_the_clock_runs_once_for_each_round_in_which_a_crowd_is_heard():
     real = HandClock()
     clock = ListeningClock(real)
@@ -117,11 +138,11 @@ def test_the_clock_runs_once_for_each_round_in_which_a_crowd_is_heard():
         clock.stop_listening()
         real.tick(0.04)
         clock.note_served([number], [number])  # It has more to say at once.
-        clock.discount()
+        clock.resume_listening()
     assert clock.now_s() - began_s == pytest.approx(0.1)
     clock.stop_listening()
     real.tick(0.04)
-    clock.discount()
+    clock.resume_listening()
     assert clock.now_s() - began_s == pytest.approx(0.14)
 
 

@@ -30,6 +30,7 @@ class ReadQueue:
             self._in_pass = True
             self._share.begin(self._clock.real_ns())
             asyncio.get_running_loop().call_soon(self._end_pass)
+            return True
         return not self._waiting and self._share.spend(0)
 
     def postpone(self, reader: Reader) -> None:
@@ -41,7 +42,7 @@ class ReadQueue:
             waiting, self._waiting = self._waiting, {}
             _, rest = self._share.serve(waiting, lambda reader: reader.pass_on_postponed())
             self._waiting = rest | self._waiting
-            self._clock.discount()
+            self._clock.resume_listening()
         self._in_pass = bool(self._waiting)
         if self._in_pass:
             asyncio.get_running_loop().call_soon(self._end_pass)
