@@ -92,6 +92,21 @@ def test_with_asynchronous_progress_tracking_the_cursor_never_passes_the_checkpo
     assert cursor(daemon, "unlocated")["offset"] <= cursor(daemon, "located")["offset"] == stored < 4
 
 
+def test_a_stream_that_is_not_told_its_checkpoint_lets_go_of_its_last_batch(daemon, session, tmp_path):
+    """Otherwise a batch that fills the topic would keep out the message that starts the next one."""
+    rows = on(session.readStream, daemon, "in", cursor="c", checkpointLocation="hdfs://elsewhere/c").load()
+    writer = rows.writeStream.format("noop").trigger(processingTime="50 milliseconds")
+    put(daemon, "a")
+    query = writer.start(checkpointLocation=str(tmp_path))
+    try:
+        for offset, payload in enumerate("bcd", 1):
+            query.processAllAvailable()
+            assert cursor(daemon, "c")["offset"] == offset
+            put(daemon, payload)
+    finally:
+        query.stop()
+
+
 def test_a_write_with_a_failing_task_publishes_nothing(daemon, session):
     values = session.range(0, 40_000, numPartitions=2).selectExpr(
         "IF(id = 39999, raise_error('broken'), string(id)) AS value"

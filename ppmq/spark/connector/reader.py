@@ -99,6 +99,8 @@ class StreamReader(_TopicReader, DataSourceStreamReader, SupportsTriggerAvailabl
         self._reported: StreamOffset | None = None
         self._released: StreamOffset | None = None
         self._initial: StreamOffset | None = None
+        self._committed: StreamOffset | None = None
+        self._planned_from: StreamOffset | None = None  # The last batch of this run started here.
 
     def initialOffset(self) -> StreamOffset:
         epoch, after = self._origin()
@@ -124,8 +126,10 @@ class StreamReader(_TopicReader, DataSourceStreamReader, SupportsTriggerAvailabl
             last = max(after, self._available.offset)
         if isinstance(limit, ReadMaxRows):
             last = min(last, after + limit.max_rows)
-        is_unmoved = (epoch, last) == (start["epoch"], start["offset"])
-        return start if is_unmoved else _stream_offset(epoch, after, last)
+        if (epoch, last) == (start["epoch"], start["offset"]):
+            return start
+        self._planned_from = start
+        return _stream_offset(epoch, after, last)
 
     def reportLatestOffset(self) -> StreamOffset | None:
         return self._reported
@@ -135,7 +139,8 @@ class StreamReader(_TopicReader, DataSourceStreamReader, SupportsTriggerAvailabl
         return [] if start == end else split(span, self._spec.min_partitions)
 
     def commit(self, end: StreamOffset) -> None:
-        if self._spec.cursor:
+        self._committed = end
+        if self._spec.cursor and end != self._released:
             self._release(end, self._extent())
 
     def stop(self) -> None:
@@ -145,8 +150,10 @@ class StreamReader(_TopicReader, DataSourceStreamReader, SupportsTriggerAvailabl
         """Return how far the checkpoint is known to reach, which asynchronous progress tracking delays."""
         if self._available:  # Spark refuses asynchronous tracking with this trigger.
             return processed
-        checkpoint = local_checkpoint(self._spec.checkpoint_location)
-        if checkpoint is None or (batch := checkpoint.last_batch("commits")) is None:
+        if (checkpoint := local_checkpoint(self._spec.checkpoint_location)) is None:
+            # Spark checkpoints a query's first batch, and commits a batch as it checkpoints a later one.
+            return processed if self._planned_from in (None, self._initial, self._committed) else None
+        if (batch := checkpoint.last_batch("commits")) is None:
             return None
         with suppress(FileNotFoundError):
             ends = map(json.loads, _STREAM_OFFSET.findall("".join(checkpoint.source_ends(batch))))
