@@ -1,10 +1,12 @@
 """The Delta sink on a local disk."""
 
 import json
+import random
 from datetime import UTC, date, datetime, timedelta
 
+import pyarrow as pa
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 
 import ppmq
 from ppmq.spark.checkpoint import Checkpoint
@@ -38,6 +40,15 @@ def test_small_files_are_compacted_and_the_last_batch_is_still_known(spark, tmp_
         with pytest.raises(ppmq.Error, match="damaged or set back"):
             write(tmp_path, spark.range(1), batch, end)
     assert delta_column(tmp_path / "table", "id") == list(range(10))
+
+
+def test_a_large_file_is_not_rewritten_for_a_few_tiny_ones(spark, tmp_path):
+    write_deltalake(tmp_path / "table", pa.table({"id": random.Random(1).sample(range(1 << 62), 400_000)}))
+    (large,) = DeltaTable(tmp_path / "table").file_uris()
+    for number in range(8):
+        write_deltalake(tmp_path / "table", pa.table({"id": [number]}), mode="append")
+    write(tmp_path, spark.range(1, numPartitions=1), 0)
+    assert large in DeltaTable(tmp_path / "table").file_uris()
 
 
 @pytest.mark.parametrize("emptied", ["_delta_log/*2.json", "part-*.parquet", None])

@@ -130,8 +130,10 @@ class DeltaSink(Sink):
         assert table is not None
         with suppress(CommitFailedError):
             self._remove_old_days(table)
+            counted_bytes = 0  # The files of the step before do not count towards rewriting larger ones.
             for target_bytes in _TARGET_BYTES:
-                if _most_small_files(table, target_bytes // _SMALL_FILES) >= _SMALL_FILES:
+                small = range(counted_bytes, counted_bytes := target_bytes // _SMALL_FILES)
+                if _most_small_files(table, small) >= _SMALL_FILES:
                     with self._writing(table):
                         table.optimize.compact(target_size=target_bytes, max_concurrent_tasks=1)
 
@@ -181,10 +183,10 @@ def delta_layout(location: str) -> Layout | None:
     return None
 
 
-def _most_small_files(table: DeltaTable, small_bytes: int) -> int:
+def _most_small_files(table: DeltaTable, small_bytes: range) -> int:
     """Return the count in the partition that has the most."""
     files = pa.table(table.get_add_actions())
     sizes = files["size_bytes"].to_pylist()
     partitions = files["partition"].to_pylist() if "partition" in files.column_names else [None] * len(sizes)
-    counts = Counter(str(each) for each, size in zip(partitions, sizes, strict=True) if size <= small_bytes)
+    counts = Counter(str(each) for each, size in zip(partitions, sizes, strict=True) if size in small_bytes)
     return max(counts.values(), default=0)
