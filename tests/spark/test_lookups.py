@@ -56,6 +56,8 @@ def test_a_tables_schema_converts_its_cells(tmp_path):
     assert read(tmp_path, "csv", b"Port,note\n22,ssh\n", port) == [{"port": 22}]
     with pytest.raises(ppmq.Error, match=r"line 3: t\.port is not of type INT"):
         read(tmp_path, "csv", b"port\n22\nssh\n", port)
+    with pytest.raises(ppmq.Error, match="row 2 has none of the Schema's columns"):
+        read(tmp_path, "json", b'{"port": null}\n{"Port": 22}\n', port)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "delta"])

@@ -5,11 +5,12 @@ from base64 import b64encode
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import pyarrow as pa
 import pytest
-from pyspark.sql.types import DataType, StringType, StructField
+from pyspark.sql.types import DataType, StringType, StructField, TimeType
 
 from ppmq.spark.columns import Stored
-from ppmq.spark.parsing.payloads import REASON, Parser, RowFormat
+from ppmq.spark.parsing.payloads import REASON, Parser, RowFormat, typed_fields
 from ppmq.spark.parsing.times import find_zone, read_time
 from ppmq.spark.parsing.values import Rules
 
@@ -84,6 +85,8 @@ def test_junk_in_a_field_that_the_schema_does_not_name_is_passed_over():
         ("BOOLEAN", '"perhaps"', "is not of type BOOLEAN"),
         ("STRING", '{"a":[1.10,true]}', '{"a":[1.10,true]}'),
         ("STRING", '"-"', None),
+        ("INTERVAL DAY", '"soon"', "is not of type INTERVAL DAY"),
+        ("INTERVAL DAY", "106751992", "is not of type INTERVAL DAY"),  # Spark would make it negative.
         ("BINARY", '"é"', "é".encode()),
         ("TIMESTAMP", '"2026-03-03T07:25:02+01:00"', MOMENT),
         ("TIMESTAMP", '"2026-3-3 7:25:02 Europe/Berlin"', MOMENT),
@@ -95,6 +98,10 @@ def test_junk_in_a_field_that_the_schema_does_not_name_is_passed_over():
         ("TIMESTAMP", '"20240310"', 'without Formats: {PATH: "%Y%m%d"}'),
         ("TIMESTAMP", '"07:25:02"', 'without Formats: {PATH: "%H:%M:%S"}'),
         ("TIMESTAMP", '"Mar  3 07:25:02"', "without Formats: {PATH: syslog}"),
+        ("TIMESTAMP", "60", datetime(1970, 1, 1, 0, 1, tzinfo=UTC)),
+        ("TIMESTAMP", "32503680000", datetime(3000, 1, 1, tzinfo=UTC)),
+        ("TIMESTAMP", "10032024", "without Formats: {PATH: epoch_s}"),
+        ("TIMESTAMP", '"072502"', "without Formats: {PATH: epoch_s}"),
         ("TIMESTAMP", "2024", "without Formats: {PATH: epoch_s}"),
         ("TIMESTAMP", '"2026-03-03 07:25:02 soon"', "is not of type TIMESTAMP"),
         ("TIMESTAMP_NTZ", '"2026-03-03 06:25:02"', MOMENT.replace(tzinfo=None)),
@@ -118,6 +125,35 @@ def test_a_value_converts_alike_at_every_depth(kind, written, expected):
             assert outcome.endswith(expected.replace("PATH", path))
         else:
             assert value_of(outcome) == expected
+
+
+INTERVAL_TEXTS = (
+    *("", "soon", "3", " -3 ", "+3", "1.5", "1.1234567891", "1-2", "-1-11", "1-12", "178956970-7"),
+    *("178956970-8", "106751991", "9223372036854.775807", "9223372036854.775808", "9" * 30),
+    *("1 02", "1 24", "1 02:03", "1 02:03:04.5", "1 02:60:04", "25:03", "7:25", "07:25:02.123456789"),
+    *("07:25:60", "T07:25:02", "7:25:02 PM", "12:00:00 am", "13:00:00 PM", "interval -'3' day"),
+    *("INTERVAL '1-2' YEAR TO MONTH", "INTERVAL '1 02:03:04' DAY TO SECOND", "interval", "1 fortnight"),
+    *("interval 1 Year - 2 weeks 3 days", "-1.5 seconds 4 hours", "1.5 days", "3000000000 days", "\u0663"),
+)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("INTERVAL", "INTERVAL YEAR TO MONTH", "INTERVAL MONTH", "INTERVAL DAY", "INTERVAL DAY TO HOUR"),
+        *("INTERVAL DAY TO SECOND", "INTERVAL HOUR TO MINUTE", "INTERVAL SECOND", "TIME"),
+    ],
+)
+def test_an_interval_or_time_is_what_spark_casts_it_to_or_else_malformed(session, kind):
+    session.conf.set("spark.sql.timeType.enabled", "true")
+    column = StructField("v", TimeType() if kind == "TIME" else DataType.fromDDL(f"v {kind}")[0].dataType)
+    parser = Parser(RowFormat([column, StructField("text", StringType())]))
+    page = [message(json.dumps({"v": text, "text": text})) for text in INTERVAL_TEXTS]
+    rows = session.createDataFrame(pa.table(parser("t", page)), parser.schema)
+    rows = rows.select(*typed_fields(parser.format), REASON)
+    rows = rows.selectExpr("text", "string(v)", f"string(try_cast(trim(text) AS {kind}))", REASON).collect()
+    assert {row[0]: row[1] for row in rows} == {row[0]: row[2] for row in rows}
+    assert {(row[1] is None, row[3] is None) for row in rows} == {(True, False), (False, True)}
 
 
 def test_a_format_reaches_into_structs_and_arrays():

@@ -96,6 +96,11 @@ class Lookup:
         if self.source.json:
             rows = _json_rows(text, Fraction if self.declared else float)
             if self.declared:
+                names = [column.name for column in self.declared]
+                if number := next(
+                    (number for number, row in rows.items() if row.keys().isdisjoint(names)), 0
+                ):
+                    raise Error(f"row {number} has none of the Schema's columns")
                 return self._converted(rows)
             return pa.Table.from_struct_array(pa.array(list(rows.values()))) if rows else pa.table({})
         names, rows = _csv_rows(text, [column.name for column in self.declared])

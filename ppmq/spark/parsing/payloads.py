@@ -21,6 +21,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from ppmq.config.pipelines import compile_pattern
 from ppmq.spark.columns import SOURCE_SCHEMA, Runs, Stored, payload_texts, published_hours, source_columns
 from ppmq.spark.parsing.values import (
+    TEXT_TYPES,
     Converter,
     Fraction,
     Malformed,
@@ -178,7 +179,7 @@ class Parser:
 
     def _column(self, index: int, values: list[Any], hours: list[str], reasons: Reasons) -> pa.Array:
         kind = self.arrow_schema.field(field_column(index)).type
-        if (column := self._unconverted(values, kind)) is not None:
+        if (column := self._unconverted(values, self.format.fields[index].dataType, kind)) is not None:
             return column
         convert, converted = self._converters[index], []
         for row, (value, hour) in enumerate(zip(values, hours, strict=True)):
@@ -189,11 +190,11 @@ class Parser:
                 converted.append(None)
         return pa.array(converted, kind)
 
-    def _unconverted(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
+    def _unconverted(self, values: list[Any], declared: types.DataType, kind: pa.DataType) -> pa.Array | None:
         """Return the column if every value has its type already, as is usual."""
         given, nulls = set(map(type, values)) - {NoneType}, self.format.rules.nulls
         with suppress(pa.ArrowException, OverflowError, UnicodeEncodeError):
-            if kind == pa.string() and given <= {str}:
+            if isinstance(declared, TEXT_TYPES) and given <= {str}:
                 if nulls and not self.format.rules.keeps_text and not nulls.isdisjoint(values):
                     values = [None if value in nulls else value for value in values]
                 return pa.array(values, kind)

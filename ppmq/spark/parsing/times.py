@@ -18,8 +18,10 @@ _SYSLOG = re.compile(r"(\w{3}) {1,2}(\d\d?) (\d\d):(\d\d):(\d\d)(?:\.(\d+))?", r
 _OFFSET = re.compile(r"(?:UTC?|GMT)?([+-])(\d\d?)(?::?(\d\d)(?::?(\d\d))?)?", re.ASCII)
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
-# A Unix time from 1973 to 2286 has a number of digits that tells its unit.
-_FEWEST_SECONDS, _MOST_SECONDS = 10**8, 10**10
+_MOST_SECONDS = 10**11  # As milliseconds this is in 1973, so a larger number is likely to be of those.
+# These digits are more likely a year, a month, a date or a time of day than seconds since 1970.
+_YEAR, _MONTH, _DAY = r"(19|20)\d\d", r"(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+_CALENDAR_DIGITS = re.compile(rf"{_YEAR}({_MONTH}{_DAY}?)?|({_DAY}{_MONTH}|{_MONTH}{_DAY}){_YEAR}|0\d+")
 _LONGEST_LEAP_CYCLE = 8
 # A time without a year, or without a day, may be this far past the hour in which it was published.
 _YEAR_SLACK, _DAY_SLACK = timedelta(days=2), timedelta(hours=2)
@@ -32,7 +34,7 @@ _USUAL_PATTERNS = (
     *("%a, %d %b %Y %H:%M:%S %Z", *_DATES, *_CLOCKS),
     *(f"{date} {clock}" for date in _DATES for clock in _CLOCKS),
 )
-_DIRECTIVE_SHAPES = {"Y": r"(19|20)\d\d", "f": r"\d+", "z": r"\S+"} | dict.fromkeys("abZ", r"\w{3}")
+_DIRECTIVE_SHAPES = {"Y": _YEAR, "f": r"\d+", "z": r"\S+"} | dict.fromkeys("abZ", r"\w{3}")
 
 
 def _shape(pattern: str) -> re.Pattern[str]:
@@ -69,7 +71,7 @@ def read_time(text: str, format: str | None, zone: tzinfo, published_hour: str) 
         if format is not None and "%" in format:
             return _by_pattern(text, format, zone, published_hour)
         if _NUMBER.fullmatch(text):
-            return _from_unix(Decimal(text), format).astimezone(zone)
+            return _from_unix(text, format).astimezone(zone)
         if format == SYSLOG and (found := _SYSLOG.fullmatch(text)):
             return _from_syslog(found, zone, published_hour)
         return _self_describing(text, zone)
@@ -94,9 +96,10 @@ def formats_for(text: str) -> list[str]:
     return found
 
 
-def _from_unix(number: Decimal, format: str | None) -> datetime:
-    if format not in EPOCH_UNITS and number and not _FEWEST_SECONDS <= number < _MOST_SECONDS:
-        raise ValueError(number)
+def _from_unix(text: str, format: str | None) -> datetime:
+    number = Decimal(text)
+    if format not in EPOCH_UNITS and (not 0 <= number < _MOST_SECONDS or _CALENDAR_DIGITS.fullmatch(text)):
+        raise ValueError(text)
     return _EPOCH + timedelta(microseconds=int(number * 1_000_000 / EPOCH_UNITS.get(format or "", 1)))
 
 

@@ -14,10 +14,11 @@ import msgspec
 from pyspark.errors import PySparkException
 from pyspark.sql import types
 
+from ppmq.spark.parsing.intervals import UnitInterval, calendar_interval, time_of_day
 from ppmq.spark.parsing.times import find_zone, formats_for, read_time
 
 TIME_TYPES = (types.TimestampType, types.TimestampNTZType, types.DateType)
-_TEXT_TYPES = (types.StringType, types.CharType, types.VarcharType)
+TEXT_TYPES = (types.StringType, types.CharType, types.VarcharType)
 _BITS = {"tinyint": 8, "smallint": 16, "int": 32, "bigint": 64}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?", re.ASCII)
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
@@ -59,7 +60,7 @@ decode_leniently = json.JSONDecoder(parse_float=Fraction, parse_constant=Fractio
 
 def converter(kind: types.DataType, path: str, rules: Rules) -> Converter:
     """Return the function that makes what pyarrow takes for `sent_type(kind)`."""
-    is_text = isinstance(kind, (*_TEXT_TYPES, types.BinaryType, types.VariantType))
+    is_text = isinstance(kind, (*TEXT_TYPES, types.BinaryType, types.VariantType))
     if isinstance(kind, types.VariantType) or (is_text and rules.keeps_text):
         nulls = frozenset[str]()
     else:
@@ -81,7 +82,7 @@ def converter(kind: types.DataType, path: str, rules: Rules) -> Converter:
 
 
 def sent_type(kind: types.DataType) -> types.DataType:
-    """Return the type in which a column goes to Spark. Those without a rule here go as text, to be cast."""
+    """Return the type in which a column goes to Spark. An INTERVAL or TIME goes as text, to be cast."""
     match kind:
         case types.StructType():
             return types.StructType([types.StructField(each.name, sent_type(each.dataType)) for each in kind])
@@ -114,6 +115,12 @@ def _for_type(kind: types.DataType, path: str, rules: Rules) -> Converter:
             return _boolean
         case types.VariantType():
             return _variant
+        case types.YearMonthIntervalType() | types.DayTimeIntervalType():
+            return partial(_castable, UnitInterval(kind))
+        case types.CalendarIntervalType():
+            return partial(_castable, calendar_interval)
+        case types.TimeType():
+            return partial(_castable, time_of_day)
     return _text
 
 
@@ -223,6 +230,10 @@ def _boolean(value: Any, _: str) -> bool:
 def _text(value: Any, _: str) -> bytes:
     """Strings stay as they are, and any other value becomes its JSON."""
     return value.encode() if isinstance(value, str) else _encode(value)
+
+
+def _castable(check: Callable[[str], str], value: Any, _: str) -> str:
+    return check(_scalar(value))
 
 
 def _variant(value: Any, _: str) -> dict[str, bytes]:
