@@ -68,7 +68,7 @@ class Peer:
     def close(self) -> None:
         if sock := self.client.socket():
             self.client.disconnect()
-            self.client.loop_write()
+            self._flush()
             sock.close()
 
     def has_unread(self) -> bool:
@@ -85,9 +85,14 @@ class Peer:
             raise LinkDown(f"a packet of {self.name} cannot be handled: {type(error).__name__}") from None
 
     def write(self) -> None:
+        self._check(self._flush() or self.client.loop_misc())
+
+    def _flush(self) -> int:
+        """Every write goes through here, so that `_on_publish` can tell it from a PUBACK."""
         self._writing = True
-        self._check(self.client.loop_write() or self.client.loop_misc())
+        code = self.client.loop_write()
         self._writing = False
+        return code
 
     def _check(self, code: int) -> None:
         if self._ending or code:

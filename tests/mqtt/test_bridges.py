@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from ppmq.config.bridges import BridgeSettings, BridgeTls
-from tests.mqtt.device import OPEN, PUBACK, Device
+from tests.mqtt.device import DISCONNECT, OPEN, PUBACK, Device, packet, publish_packet
 from tests.network_rig import PASSWORD, user
 from tests.rig import PATIENCE_S, PPMQ, eventually, unused_port
 
@@ -246,3 +246,19 @@ def test_a_bad_bridge_is_explained_without_its_password(keys, cause):
     with pytest.raises(ValueError, match=cause) as raised:
         BridgeSettings(**{"name": "cloud", "url": "mqtt://host", "outward": ("a/#",), **keys})
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_bridge_outlives_a_broker_that_hangs_up_right_after_a_message_at_qos_0(broker, spawn):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE_S)
+        mq = broker(Bridges=to(listener.getsockname()[1], In=["cmd/#"]))
+        process = spawn.bridge(mq)
+        with listener.accept()[0] as far:
+            far.settimeout(PATIENCE_S)
+            assert far.recv(4096)[0] == 0x10  # This is its CONNECT.
+            far.sendall(packet(0x20, bytes(3)))
+            assert far.recv(4096)[0] == 0x82  # It subscribes once it has reached the daemon too.
+            far.sendall(publish_packet("cmd/a", "last", 0) + packet(DISCONNECT, b"\x8b\0"))
+            with listener.accept()[0] as again:
+                assert again.recv(4096)[0] == 0x10
+        assert process.poll() is None
