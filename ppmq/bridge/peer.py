@@ -6,13 +6,15 @@ It is never reconnected. Both brokers resend what was not acknowledged, so paho 
 import select
 import ssl
 import time
+from codecs import BOM_UTF8
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import paho.mqtt.properties
 from paho.mqtt.client import Client, MQTTMessage, error_string
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
+from paho.mqtt.properties import Properties, readUTF
 from paho.mqtt.reasoncodes import ReasonCode
 
 from ppmq.client.endpoint import keep_alive
@@ -27,6 +29,7 @@ _MARK_BYTES = 64  # A message may grow by this much on its way.
 _READS = 100  # One round reads this many packets before it writes.
 
 new_properties: Callable[[int], Properties] = Properties  # paho has no annotations for this call.
+_read_strictly: Callable[[bytes, int], tuple[str, int]] = readUTF
 
 
 class LinkDown(Error):
@@ -177,6 +180,20 @@ def daemon_peer(bridge: BridgeSettings) -> Peer:
     version, protocol = CallbackAPIVersion.VERSION2, MQTTProtocolVersion.MQTTv5
     client = Client(version, bridge.session_id(), protocol=protocol, transport="unix", manual_ack=True)
     return Peer("the daemon", client)
+
+
+def allow_byte_order_marks() -> None:
+    """Let paho read U+FEFF in a property, in this whole process.
+
+    MQTT allows it, but paho hangs up on it, and the other broker would send that message again for ever.
+    """
+
+    def read(buffer: bytes, maxlen: int) -> tuple[str, int]:
+        field = buffer[: 2 + int.from_bytes(buffer[:2])]
+        _, size_bytes = _read_strictly(field[:2] + field[2:].replace(BOM_UTF8, b"   "), maxlen)
+        return field[2:].decode(), size_bytes
+
+    paho.mqtt.properties.readUTF = read
 
 
 def tls_context(tls: BridgeTls) -> ssl.SSLContext:

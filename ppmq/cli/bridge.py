@@ -37,8 +37,10 @@ def command(names: tuple[str, ...], config: Path | None) -> None:
     chosen = choose(loaded, "bridge", {each.name: each for each in loaded.settings.bridges}, names)
     if not find_spec("paho"):
         raise ConfigError(f"a bridge needs paho-mqtt: {how_to_install('bridge')}")
+    from ppmq.bridge.peer import allow_byte_order_marks
     from ppmq.bridge.runner import STOP_S, Bridge
 
+    allow_byte_order_marks()
     stop = threading.Event()
     bridges = [Bridge(loaded.settings, bridge, _url(bridge), stop) for bridge in chosen]
     # A thread may be stuck in a connect, which must not hold up the exit.

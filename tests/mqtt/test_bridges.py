@@ -262,3 +262,15 @@ def test_a_bridge_outlives_a_broker_that_hangs_up_right_after_a_message_at_qos_0
             with listener.accept()[0] as again:
                 assert again.recv(4096)[0] == 0x10
         assert process.poll() is None
+
+
+@needs_mosquitto
+def test_a_byte_order_mark_in_a_property_does_not_block_a_bridge(broker, spawn, mosquitto):
+    there = mosquitto(port := unused_port())()
+    there.publish("cmd/a", "marked", retain=True, UserProperty=("k", "\ufeffv"))
+    mq = broker(Bridges=to(port, In=["cmd/#"]))
+    here = mq.connect()
+    here.subscribe("cmd/#")
+    spawn.bridge(mq)
+    got = here.take()
+    assert (got.payload, got.properties["UserProperty"][0]) == (b"marked", ("k", "\ufffdv"))
