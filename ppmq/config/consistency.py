@@ -45,6 +45,19 @@ def faults(settings: Settings) -> Faults:
         yield ("Cluster",), "Cluster needs a Tcp listener, which the other nodes reach at Advertise"
 
 
+def doubts(settings: Settings) -> Faults:
+    """Yield what is valid, but hardly what was meant."""
+    holders: dict[Place, Rights | None] = {
+        ("Anonymous",): settings.anonymous,
+        ("AnyUser",): settings.any_user,
+    }
+    holders |= {("Users", index): user for index, user in enumerate(settings.users)}
+    for holder, rights in holders.items():
+        for place, filter in _filters(rights, holder) if rights else ():
+            if any(len(level) > 2 and ("%u" in level or "%c" in level) for level in filter.split("/")):
+                yield place, f"{quoted(filter)} is taken literally where %u or %c is not a whole level"
+
+
 def subscriber_faults(subscriber: SubscriberSettings, place: Place = ()) -> Faults:
     if subscriber.socket:
         yield from _socket_faults(subscriber.socket, (*place, "Socket"))
@@ -187,10 +200,15 @@ def _has_other_logins(settings: Settings) -> bool:
     return bool(settings.password_file) or any(each.tls and each.tls.user_from_cert for each in listeners)
 
 
-def _rights_faults(rights: Rights, place: Place) -> Faults:
+def _filters(rights: Rights, place: Place) -> Iterator[tuple[Place, str]]:
     for key, filters in (("Publish", rights.publish), ("Subscribe", rights.subscribe), ("Deny", rights.deny)):
         for index, filter in enumerate(filters or ()):
-            yield from _raised((*place, key, index), check_filter, filter)
+            yield (*place, key, index), filter
+
+
+def _rights_faults(rights: Rights, place: Place) -> Faults:
+    for its_place, filter in _filters(rights, place):
+        yield from _raised(its_place, check_filter, filter)
     for index, name in enumerate(rights.subscribers):
         yield from _raised((*place, "Subscribers", index), check_name, "subscriber", name)
 

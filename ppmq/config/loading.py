@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ppmq.config import document
-from ppmq.config.consistency import faults
+from ppmq.config.consistency import doubts, faults
 from ppmq.config.converter import Converter
 from ppmq.config.errors import ConfigError, Mistake, did_you_mean
 from ppmq.config.locations import default_data_path, default_socket, find_config
@@ -39,7 +39,8 @@ def load(path: Path | None) -> Loaded:
         # An ignored key is often the cause: with `Subscriber:` for `Subscribers:`, every name is unknown.
         notes = [f"\n{warning.in_file(path)}" for warning in converter.warnings[:_NOTES]]
         raise ConfigError(mistake.in_file(path) + "".join(notes)) from None
-    return Loaded(settings, [warning.in_file(path) for warning in converter.warnings], path)
+    warnings = converter.warnings + [Mistake(why, converter.line(place)) for place, why in doubts(settings)]
+    return Loaded(settings, [warning.in_file(path) for warning in warnings], path)
 
 
 def choose(loaded: Loaded, kind: str, known: dict[str, _T], names: tuple[str, ...]) -> list[_T]:

@@ -252,3 +252,8 @@ def test_every_key_without_a_page_of_its_own_is_in_the_reference():
 
     docs = (ROOT / "docs/config.md").read_text()
     assert [key for key in keys(inspect.type_info(Settings)) if f"`{key}`" not in docs] == []
+
+
+def test_a_placeholder_inside_a_level_gets_a_warning():
+    (warning,) = loaded('AnyUser:\n  Publish: ["cfg/%u/#"]\n  Deny: ["cfg/dev-%u/#"]\n').warnings
+    assert "c.yaml:3: 'cfg/dev-%u/#' is taken literally" in warning
