@@ -5,6 +5,7 @@ checksum, a generation's tag, a length and a batch.
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from hashlib import blake2b
@@ -30,6 +31,8 @@ _END = Struct(">II")
 _CHECKSUM = Struct(">I")
 _HEAD = Struct(">8sI")
 _BEFORE_BATCH = _CHECKSUM.size + _HEAD.size
+# A batch follows a length below HALF_BYTES, and is a MessagePack map whose first key is a binary.
+_BATCH_START = re.compile(rb"(?<=\0[\0-\x0f]..)(?=(?:[\x81-\x8f]|\xde..|\xdf....)[\xc4-\xc6])", re.DOTALL)
 
 
 class Generation(msgspec.Struct, array_like=True, frozen=True):
@@ -92,8 +95,13 @@ def generation_at(data: bytes, start: int) -> Generation:
 
 
 def sound_batches(data: bytes) -> Iterator[bytes]:
-    """Yield the batches of any generation that have not been overwritten yet."""
-    return (batch for start in (0, HALF_BYTES) for _, batch in _entries(data, start))
+    """Yield the batches of any generation that have not been overwritten yet.
+
+    They are searched for, since a shorter generation ends in the middle of an entry of the one before it.
+    """
+    for found in _BATCH_START.finditer(data, _BEFORE_BATCH):
+        if entry := next(_entries(data, found.start() - _BEFORE_BATCH), None):
+            yield entry[1]
 
 
 def remains(data: bytes, generation: Generation, ends: dict[int, int]) -> Iterator[tuple[bytes, bool]]:
