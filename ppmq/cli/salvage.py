@@ -65,3 +65,5 @@ def _lines(report: Report, path: Path) -> Iterator[str]:
     yield f"Saved {counted(report.messages, 'message')} of {counted(report.topics, 'topic')} to {path}."
     if not report.lost:
         yield "No message is known to be lost."
+    if report.damage:
+        yield "If the damage took acks, their messages are delivered again."

@@ -17,7 +17,7 @@ from ppmq.backup.restoring import restore
 from ppmq.backup.salvage.store import salvage
 from ppmq.backup.verifying import verify
 from ppmq.config.listeners import MqttSettings
-from ppmq.config.settings import Settings
+from ppmq.config.settings import Binding, Settings
 from ppmq.engine.core import keys
 from ppmq.storage.chunks import walk
 from ppmq.storage.leveldb.recovery import recover
@@ -25,6 +25,7 @@ from ppmq.storage.memory import MemoryStore
 from ppmq.storage.opening import open_store
 from ppmq.storage.recovered import RecoveredPairs
 from tests.backup import sample
+from tests.engine import test_bounds
 from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import payloads
 from tests.servers import server
@@ -202,6 +203,57 @@ def test_a_cursor_and_the_history_read_on_past_a_lost_record(tmp_path):
     assert (report.lost, report.messages) == ({"t": 2}, 4)
 
 
+@pytest.mark.parametrize("bindings", [(Binding("s", "new"),), ()], ids=["rerouted", "orphaned"])
+def test_a_damaged_queue_keeps_the_messages_of_its_earlier_routes(bindings, tmp_path):
+    before = EngineHarness(one_queue())
+    before.publish("a", "b")
+    before.publish("c")
+    before.admin.ok(command="PURGE", topic="t", subscriber="s", keys=[3])
+    settings = structs.replace(
+        before.settings, topics=(structs.replace(before.settings.topics[0], subscribers=bindings),)
+    )
+    pairs = walk(EngineHarness(settings, before.store).store)
+    report, store = salvaged_pairs(
+        (pair for pair in pairs if pair[0][9:10] != keys.LANES), tmp_path / "saved"
+    )
+    assert (waiting(EngineHarness(settings, store)), report.requeued) == (["a", "b"], {"t": 2})
+
+
+def test_a_lost_queues_messages_join_a_holding_queue_that_is_there_already(tmp_path):
+    settings = one_queue(auto_create=True)
+    before = EngineHarness(settings)
+    before.publish({"Payload": "held", "RouteKey": "c"}, topic="u")
+    for name in "ab":
+        before.admin.ok(command="BIND", topic="u", subscriber=name, route=name)
+    before.publish({"Payload": "for b", "RouteKey": "b"}, topic="u")
+    before.publish({"Payload": "for a", "RouteKey": "a"}, topic="u")
+    before.admin.ok(command="PURGE", topic="u", subscriber="a")
+    entry = max(key for key, value in walk(before.store) if key.startswith(keys.QUEUES) and value)
+    report, store = salvaged_pairs(
+        (pair for pair in walk(before.store) if pair[0] != entry), tmp_path / "saved"
+    )
+    after = EngineHarness(settings, store)
+    after.admin.ok(command="BIND", topic="u", subscriber="b", route="#")
+    assert (waiting(after, "u", "b"), report.requeued) == (["held", "for b"], {"u": 1})
+
+
+@pytest.mark.parametrize(("count", "is_split"), [(400, False), (700, True)], ids=["one page", "two pages"])
+def test_a_fan_out_that_has_lost_a_record_doubles_no_message_without_saying_so(count, is_split, tmp_path):
+    before = test_bounds.start(names=test_bounds.NAMES)
+    before.admin.tell(topic="t", messages=test_bounds.numbered(count, Delay="1s"))
+    before.admin.tell(topic="t", messages=[{"Payload": "x" * 40_000}])
+    before.turn()
+    assert before.engine.state.catalog.topics["t"].log.state.fan_out[1], "some queues have the first record"
+    lost = max(key for key, value in walk(before.store) if key[9:10] == keys.RECORDS and value)
+    report, store = salvaged_pairs(
+        (pair for pair in walk(before.store) if pair[0] != lost), tmp_path / "saved"
+    )
+    after = EngineHarness(before.settings, store, HandClock())
+    sizes = [len(waiting(after, "t", name)) for name in (test_bounds.NAMES[0], test_bounds.NAMES[-1])]
+    assert (report.lost, sizes) == ({"t": 1}, [count + report.requeued["t"], count])
+    assert bool(report.requeued) == is_split
+
+
 def test_the_verbs_name_salvage_and_it_brings_the_daemon_back(serve, tmp_path):
     daemon, saved = serve(), tmp_path / "saved"
     for batch in ("first", "second", "third"):
@@ -215,6 +267,7 @@ def test_the_verbs_name_salvage_and_it_brings_the_daemon_back(serve, tmp_path):
     assert json.loads(daemon.run("salvage", saved, "--json").stdout)["lost"] == {"t": 2}
     told = daemon.run("salvage", saved).stdout.decode()
     assert ("Damage: journal is corrupt" in told, "Lost: 2 messages of topic 't'" in told) == (True, True)
+    assert "If the damage took acks" in told
     journal.parent.rename(tmp_path / "away")
     daemon.run("restore", saved).check_returncode()
     assert len(daemon.start().connect().subscribe().drain()) == 4

@@ -5,7 +5,7 @@ they disagree, some key was lost, and the message is queued again rather than dr
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from secrets import token_hex
 
 from msgspec import structs
@@ -32,10 +32,14 @@ class LogRebuild:
         name: str,
         queues: list[QueueRebuild],
         stand_in: Callable[[], QueueRebuild] | None = None,
+        fallbacks: Sequence[QueueRebuild] = (),
     ) -> None:
-        """`stand_in` gives a queue for the messages of one that may have been lost whole."""
+        """`stand_in` gives a new queue for the messages of one that may have been lost whole.
+
+        `fallbacks` are those of the queues that get a message which has lost a holder and matches no route.
+        """
         self._rebuild, self._name, self._prefix = rebuild, name, keys.owned(log_id)
-        self._queues, self._stand_in = queues, stand_in
+        self._queues, self._stand_in, self._fallbacks = queues, stand_in, fallbacks
         state = rebuild.load(self._prefix + keys.STATE, LogState)
         self.state = state or LogState(token_hex(6))
         self._cursors = rebuild.load(self._prefix + keys.CURSORS, dict[str, Cursor]) or {}
@@ -101,12 +105,8 @@ class LogRebuild:
             self.state.last_offset = max(self.state.last_offset, record.offsets[-1])
             is_indexed = bool(index.starts >> first % PAGE & 1)
             doubted = present & short if is_indexed else present
-            version, held = rebuild.found.version(self._record_key(first)) or 0, 0
-            requeued = 0
-            for queue in self._queues:
-                # A queue's state is written with each message that it takes, so an older one has missed some.
-                is_doubted = doubted and (not queue.is_whole or queue.version < version)
-                again = queue.wanted(record, doubted & ~queue.held.get(page, 0)) if is_doubted else 0
+            held = requeued = 0
+            for queue, again in self._to_requeue(record, doubted, is_indexed).items():
                 kept = queue.take(record, present, again)
                 self._pages[page].hold(kept)
                 held, requeued = held | kept, requeued | again & kept
@@ -124,6 +124,20 @@ class LogRebuild:
                 self._keep(record)
             else:
                 self._unheld.append(record.offsets)
+
+    def _to_requeue(self, record: Record, doubted: int, is_indexed: bool) -> dict[QueueRebuild, int]:
+        """Return, for every queue, which of a record's doubted messages it gets again."""
+        version = self._rebuild.found.version(self._record_key(record.first)) or 0
+        page, again, unmatched = record.first >> PAGE_BITS, dict.fromkeys(self._queues, 0), doubted
+        for queue in self._queues:
+            # A queue's state is written with each message that it takes, so an older one has missed some.
+            if doubted and (not queue.is_whole or queue.version < version):
+                again[queue] = queue.wanted(record, doubted & ~queue.held.get(page, 0))
+                unmatched &= ~again[queue]
+        # A queue keeps its messages when its routes change or end, so those do not tell all that it held.
+        for queue in self._fallbacks if is_indexed else ():
+            again[queue] |= unmatched & ~queue.held.get(page, 0)
+        return again
 
     def _held_by(self, queue: QueueRebuild, page: int) -> int:
         return (
@@ -225,19 +239,23 @@ class LogRebuild:
         def moved(offset: int) -> int:
             return stop + self._count_present(floor, min(offset, stop))
 
+        unqueued, queue_id = state.fan_out or (0, 0)
         for page in sorted(page for page in self._starts if page >= floor >> PAGE_BITS):
             for record in filter(None, map(self._record, self._starts[page])):
                 for copy in _copies(record, floor, state.last_offset + 1):
                     self._keep(copy, is_new=True)
                     state.last_offset += copy.count
+                    # Some queues have all of this record, but the state can say that only of its first part.
+                    if queue_id and unqueued in record.offsets and copy.first > moved(unqueued):
+                        self._rebuild.report.requeued[self._name] += copy.count
         for cursor in self._cursors.values():
             lost = max(0, stop - cursor.offset - 1) - self._count_present(cursor.offset + 1, stop)
             cursor.offset, cursor.lost, cursor.skipped = moved(cursor.offset + 1) - 1, cursor.lost + lost, 0
         if state.history_from:
             state.history_from = moved(state.history_from) % (state.last_offset + 1)
         if state.fan_out:
-            offset = moved(state.fan_out[0])
-            state.fan_out = (offset, 0) if offset <= state.last_offset else None
+            offset, is_found = moved(unqueued), self._count_present(unqueued, unqueued + 1)
+            state.fan_out = (offset, queue_id if is_found else 0) if offset <= state.last_offset else None
         self._rebuild.note(
             f"cursors and history of topic {quoted(self._name)} go on at new offsets, from {stop}"
         )

@@ -118,7 +118,11 @@ class TopicsRebuild:
             return added[0]
 
         may_lack_queue = not entry.holding_queue_id and (self._has_nameless_queue or not queues)
-        log = LogRebuild(rebuild, entry.id, name, queues, holding_queue if may_lack_queue else None)
+        fallbacks = [queue for queue in queues if not queue.is_whole]
+        if self._has_nameless_queue:
+            fallbacks = queues[-1:] if entry.holding_queue_id else []
+        stand_in = holding_queue if may_lack_queue else None
+        log = LogRebuild(rebuild, entry.id, name, queues, stand_in, fallbacks)
         log.run()
         for queue_rebuild in queues + added:
             queue_rebuild.finish()
