@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from contextlib import closing
 from itertools import repeat
 from typing import Any, cast
@@ -109,6 +109,8 @@ def _fields(request: web.Request, has_lines: bool) -> dict[str, Any]:
 
 def _lines(data: bytearray, limits: Limits) -> list[str | bytes]:
     """Return the lines that are not blank, without their ends. They are counted before any is made."""
+    if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise Refused(Code.INVALID, "the lines are in UTF-16; save them as UTF-8")
     if data.startswith(BOM_UTF8):
         del data[: len(BOM_UTF8)]
     most = limits.frame_messages

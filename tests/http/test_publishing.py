@@ -71,6 +71,7 @@ def test_what_a_retry_cannot_mend_gets_a_4xx_and_stores_nothing(site):
         (400, "Priority is 99", "t?priority=99", b"x", {}),
         (400, "not a duration", "t?delay=soon", b"x", {}),
         (400, "does not go with lines", "t?key=k", b"x", LINES),
+        (400, "UTF-16", "t", '{"n":1}\r\n'.encode("utf-16"), LINES),
         (400, "gzip", "t", b"plain text", GZIP),
         (400, "ends early", "t", gzip.compress(b"a\nb\n")[:-3], GZIP | LINES),
         (415, "only gzip", "t", b"x", {"Content-Encoding": "br"}),
