@@ -220,3 +220,12 @@ def test_an_admin_reads_a_queues_messages_and_mends_it_and_a_monitor_does_neithe
     click(browser, "#title button", "Resume")
     click(browser, "#dead-letters button", "Redrive all")
     eventually(lambda: [daemon.counts()[name] for name in ("ready", "dead", "paused")] == [2, 0, False])
+
+
+def test_the_view_of_a_holding_queue_has_its_counts_and_no_action_that_must_fail(site, browser):
+    daemon = site(AutoCreate=True, Anonymous={"Admin": True, "Publish": ["#"]})
+    assert daemon.post("/topics/unread", b"waits")[0] == 200
+    browser.get(f"http://{daemon.address}/#topic=unread")
+    eventually(lambda: text_of(browser, "#counts .tile:first-child b") == "1")
+    shown = browser.find_element("id", "queue").text
+    assert [text for text in ("Purge", "subscriber is missing", "Loading") if text in shown] == []

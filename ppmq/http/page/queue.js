@@ -8,6 +8,7 @@ const openedId = () => (chosen("topic") === null ? null : queueId(chosen("topic"
 const opened = () => ({ topic: chosen("topic"), subscriber: chosen("subscriber") ?? "" });
 
 async function list(command, earlier = { messages: [], next: "" }) {
+  if (!opened().subscriber) return; // No command lists or mends a holding queue.
   const id = openedId();
   let found;
   try {
@@ -89,7 +90,8 @@ function drawQueue() {
     element("h2", "", element("a", { href: fragment({ topic: null, subscriber: null }) }, "All queues"), " / ", named(`${opened().topic} → ${subscriberName(opened())}`)),
     button("Refresh", "refresh"), pause)]);
   update(byId("queue-troubles"), Object.values(q?.trouble ?? ["There is no such queue."]).map((text) => element("li", "", named(text))));
-  for (const id of ["counts", "dead-letters", "waiting"]) byId(id).hidden = !q;
+  byId("counts").hidden = !q;
+  for (const id of ["dead-letters", "waiting"]) byId(id).hidden = !q?.subscriber;
   if (!q) return;
   update(byId("counts"), [
     tile("Ready", whole.format(q.ready), `${whole.format(q.delayed)} delayed, ${perSecond(q.inRate)} in/s`),
