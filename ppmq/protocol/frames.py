@@ -100,7 +100,6 @@ class Frame(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     overview: bool = False
     search: str | None = None
     sessions: Int64 | None = None
-    redact: bool = False
     client: str | None = None
     # These are for AUTH.
     user: str | None = None
