@@ -59,7 +59,14 @@ def expanded_path(text: str, folder: Path) -> tuple[str, str | None]:
         return literal, None
     if os.path.lexists(folder / literal):
         return literal, f"{quoted(text)} exists under that very name, so its variables are not expanded"
-    return scalars.path(_VARIABLE.sub(_variables_value, text)), None
+    try:
+        return scalars.path(_VARIABLE.sub(_variables_value, text)), None
+    except ValueError:
+        # A socket is gone between runs, so only its folder shows that the name was meant as it is written.
+        parent, name = os.path.split(literal)
+        if _VARIABLE.search(name) or not (folder / parent).is_dir():
+            raise
+        return literal, f"{quoted(parent)} exists under that very name, so its variables are not expanded"
 
 
 def _variables_value(reference: re.Match[str]) -> str:

@@ -16,7 +16,7 @@ from ppmq.engine.core.access import ANONYMOUS
 from ppmq.http import metrics, responses
 from ppmq.http.connection import HttpConnection
 from ppmq.http.guard import Guard, unauthorized
-from ppmq.protocol.errors import Refused
+from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.frames import Frame
 
 _OTHER_TOPICS = 1000  # Topics without a subscriber are added to a reply until it has this many.
@@ -127,7 +127,8 @@ class _Paths:
             self._making[key] = asyncio.create_task(made())
         body = await asyncio.shield(self._making[key])
         if isinstance(body, Refused):
-            raise web.HTTPServiceUnavailable(text=f"{body.message}\n")
+            failure = web.HTTPBadRequest if body.code == Code.INVALID else web.HTTPServiceUnavailable
+            raise failure(text=f"{body.message}\n")
         return body
 
 

@@ -148,6 +148,8 @@ def test_variables_in_a_path_are_expanded_unless_it_exists_as_written(key, home,
         (home / literal).mkdir(parents=True)
         path, [warning] = loaded(literal)
         assert (path, "are not expanded" in warning) == (str(home / literal), True)
+    path, [warning] = loaded("$UNSET/mq.sock")
+    assert (path, "are not expanded" in warning) == (str(home / "$UNSET/mq.sock"), True)
 
 
 def test_a_client_expands_the_sockets_path_as_the_daemon_does(home, monkeypatch):

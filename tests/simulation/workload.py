@@ -253,7 +253,8 @@ class Workload:
         )
 
     def settle_some(self):
-        if not (busy := [worker for worker, (_, held) in self.held.items() if held]):
+        # The daemon takes no frame from a connection whose last one is still being worked on.
+        if not (busy := [worker for worker, (_, held) in self.held.items() if held and not worker.running]):
             return
         worker = self.random.choice(busy)
         topic, chance = self.random.choice(self.held[worker][1])[0], self.random.random()
