@@ -55,6 +55,11 @@ def test_dead_letters_are_paged_from_the_newest(site):
     assert offsets == [*range(2100, 2079, -1), *range(29, 0, -1)]
 
 
+def test_a_bad_query_for_the_stats_is_the_callers_fault(site):
+    daemon = site(Users=USERS)
+    assert [daemon.request("GET", f"/stats?sessions={n}", None, "admin")[0] for n in (1, -1)] == [200, 400]
+
+
 def test_only_an_admin_on_our_own_page_can_change_a_queue(site):
     daemon = with_dead_letters(site(origins=["*"], Users=USERS), "a", "b")
     path = f"/queue/redrive?{QUEUE}&offset=2"
