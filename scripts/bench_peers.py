@@ -31,14 +31,14 @@ BATCHES, SINGLES = "Batches, messages/s", "One at a time, messages/s"
 LATENCY, MEMORY = "Latency, µs", "Memory, MiB"
 
 
-def backlog(rate_name, memory_name, broker):
-    measured = workloads.backlog(broker, 3000)
+def backlog(rate_name, memory_name, broker, repeats=False):
+    measured = workloads.backlog(broker, 3000, repeats)
     return {rate_name: measured.messages_per_s, memory_name: measured.memory_bytes / (1 << 20)}
 
 
 WORK = (
     (BROKERS, partial(backlog, BATCHES, MEMORY)),
-    (KEYED_BROKERS, partial(backlog, KEYED, KEYED_MEMORY)),
+    (KEYED_BROKERS, partial(backlog, KEYED, KEYED_MEMORY, repeats=True)),
     (BROKERS, lambda broker: {SINGLES: workloads.singles(broker, 1.5)}),
     (BROKERS, lambda broker: {LATENCY: workloads.latency_s(broker, 1000) * 1e6}),
 )

@@ -81,12 +81,7 @@ class RedisLink(Pulling):
 class KeyedRedisLink(RedisLink):
     """Dedupe with priorities, as Redis's users build it: payloads in a hash, and keys in two sorted sets."""
 
-    PUBLISH = """
-        local serial = redis.call('INCRBY', 'serial', #KEYS) - #KEYS
-        for i, key in ipairs(KEYS) do
-            redis.call('HSET', 'payloads', key, ARGV[2 * i])
-            redis.call('ZADD', 'waiting', 'NX', ARGV[2 * i - 1] * 1e12 + serial + i, key)
-        end"""
+    published = 0
     TAKE = """
         local popped, keys, leases = redis.call('ZPOPMIN', 'waiting', ARGV[1]), {}, {}
         local now = redis.call('TIME')[1]
@@ -97,13 +92,17 @@ class KeyedRedisLink(RedisLink):
         return {keys, redis.call('HMGET', 'payloads', unpack(keys))}"""
 
     def request(self, payloads):
-        messages = [keyed(payload) for payload in payloads]
-        keys = [message["Key"] for message in messages]
-        values = [field for message in messages for field in (message["Priority"], message["Payload"])]
-        return hiredis.pack_command(("EVAL", self.PUBLISH, len(keys), *keys, *values))
+        contents, ranks = [], []
+        for message in map(keyed, payloads):
+            self.published += 1
+            contents += [message["Key"], message["Payload"]]
+            ranks += [message["Priority"] * 10**12 + self.published, message["Key"]]
+        changes = [("HSET", "payloads", *contents), ("ZADD", "waiting", "LT", *ranks)]
+        return b"".join(hiredis.pack_command(command) for command in [("MULTI",), *changes, ("EXEC",)])
 
     def await_confirm(self, count):
-        self.reply()
+        while not isinstance(self.reply(), list):  # Only EXEC answers with a list.
+            pass
 
     def pull(self, count):
         return hiredis.pack_command(("EVAL", self.TAKE, 0, count))

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from ppmq.bench.workloads import BATCH, WINDOW
+from ppmq.bench.workloads import BATCH, KEY_CHARACTERS, WINDOW
 from ppmq.client.core.commands import unique_name
 from ppmq.demo.processes import Processes
 from ppmq.protocol.errors import Error
@@ -44,8 +44,8 @@ def plain(payload: str) -> dict[str, Any]:
 
 
 def keyed(payload: str) -> dict[str, Any]:
-    """Make a message for KEYED_TOPIC. No two keys are the same, and the priorities are mixed."""
-    return {"Key": payload[:24], "Payload": payload, "Priority": ord(payload[24]) % 3}
+    """Make a message for KEYED_TOPIC. Its key and its priority follow from the payload."""
+    return {"Key": payload[:KEY_CHARACTERS], "Payload": payload, "Priority": ord(payload[-1]) % 3}
 
 
 KEYED_TOPIC = {"Dedupe": True, "Priorities": 3}

@@ -8,6 +8,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from random import Random
 from time import perf_counter
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from msgspec import Struct
 BATCH = 100  # A publish has this many messages, and so has a delivery.
 WINDOW = 8  # This many batches are under way at once.
 PAYLOAD_BYTES = 128
+KEY_CHARACTERS = 24  # A keyed message's key is this much of the start of its payload.
 PUBLISHERS = 32
 
 
@@ -78,16 +80,32 @@ def drain(subscriber: Subscriber, count: int) -> None:
         count -= subscriber.take(count)
 
 
-def backlog(broker: Broker, batches: int) -> Backlog:
-    """Publish all batches and wait for their confirms, and then receive and acknowledge them all."""
+def with_repeats(texts: list[str]) -> list[str]:
+    """Give every fourth payload the start of a random earlier one, and thereby its key."""
+    chance = Random(0)
+    for index in range(3, len(texts), 4):
+        texts[index] = texts[chance.randrange(index)][:KEY_CHARACTERS] + texts[index][KEY_CHARACTERS:]
+    return texts
+
+
+def backlog(broker: Broker, batches: int, repeats: bool = False) -> Backlog:
+    """Publish all batches and wait for their confirms, and then receive and acknowledge them all.
+
+    With `repeats`, the broker must dedupe by key.
+    """
+    count = batches * BATCH
+    chunks = (payloads(BATCH) for _ in range(batches))
+    if repeats:
+        texts = with_repeats(payloads(count))
+        chunks = (texts[first : first + BATCH] for first in range(0, count, BATCH))
     with closing(broker.publisher()) as publisher:
-        requests = [publisher.request(payloads(BATCH)) for _ in range(batches)]
+        requests = list(map(publisher.request, chunks))
         start_s = perf_counter()
         fill(publisher, requests)
     memory_bytes = private_bytes(broker.pid)
     with closing(broker.subscriber()) as subscriber:
-        drain(subscriber, batches * BATCH)
-        return Backlog(batches * BATCH / (perf_counter() - start_s), memory_bytes)
+        drain(subscriber, count - count // 4 if repeats else count)
+        return Backlog(count / (perf_counter() - start_s), memory_bytes)
 
 
 def singles(broker: Broker, seconds: float) -> float:
