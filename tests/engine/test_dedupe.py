@@ -7,7 +7,7 @@ import pytest
 from ppmq.backup.verifying import verify
 from ppmq.engine.queue import dedupe_index
 from ppmq.storage.memory import MemoryStore
-from tests.engine.harness import EngineHarness, one_queue
+from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import keyed, payloads
 
 
@@ -125,3 +125,12 @@ def test_a_crowded_tally_misses_no_repeat(monkeypatch, slots):
         worker = b.connect().subscribe()
         assert [(m["Key"], m["Payload"]) for m in worker.drain()] == list(waiting.items())
         worker.die()
+
+
+def test_a_version_is_acked_when_nothing_is_left_in_the_page_of_its_position():
+    b = EngineHarness(one_queue({"Dedupe": True}), MemoryStore(), HandClock())
+    for _ in range(12):
+        b.admin.ok(topic="t", messages=[{"Key": "k", "Payload": str(number)} for number in range(100)])
+    b.restart()
+    assert [message["Payload"] for message in b.connect().subscribe("t", "s").drain()] == ["99"]
+    assert b.topic()["subscribers"]["s"]["acked"] == 1

@@ -109,6 +109,8 @@ class Log:
             self.free_if_unheld(page, 0)
 
     def release(self, page: int, mask: int) -> None:
+        if not mask:  # The page may be gone, as it is for a position that a later version has inherited.
+            return
         self._page(page).release(mask)
         self._released += mask.bit_count()
         self._changed[page] = self._changed.get(page, 0) | mask
