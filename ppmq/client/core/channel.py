@@ -157,8 +157,12 @@ class Channel:
         finally:
             self.withdraw(call)
         if call.reply is None:
-            raise call.error or self.timeout_error(call.on_wire or call.uncertain)
+            raise self.failure_of(call)
         return call.reply
+
+    def failure_of(self, call: Call) -> Error:
+        """Return the error for a call that has no reply when its caller stops waiting."""
+        return call.error or self.timeout_error(call.on_wire or call.uncertain)
 
     def timeout_error(self, uncertain: bool = False) -> Unavailable:
         cause = f": {self._unavailable_reason}" if self._unavailable_reason else f" within {self.timeout:g} s"

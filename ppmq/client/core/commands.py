@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, convert
 
-from ppmq.client.core.channel import Channel, Reply, Steps
+from ppmq.client.core.channel import Call, Channel, Reply, Steps
 from ppmq.client.events import Position
 from ppmq.client.messages import (
     Fields,
@@ -69,18 +69,29 @@ def read_raw(channel: Channel, topic: str, since: Position, limit: int, runs: bo
     return line
 
 
-def publish(channel: Channel, topic: str, payload: Payload, options: FrameOptions) -> Steps[Published]:
+def publish_frame(topic: str, payload: Payload, options: FrameOptions) -> Reply:
+    if not options and isinstance(payload, str):
+        return {"topic": topic, "messages": ({"Payload": payload},), "receipt": unique_name()}
     of_message, fields = split_options(options)
     message = Outgoing(payload, **of_message)._encoded
-    frame = {"topic": topic, "messages": [Raw(message)], "receipt": unique_name(), **fields}
+    frame = {"topic": topic, "messages": (Raw(message),), "receipt": unique_name(), **fields}
     if type(message) is Versioned:
         frame["command"] = "PUBLISH2"
-    call = channel.submit(frame, repeatable=True)
-    reply = yield from channel.result(call)
+    return frame
+
+
+def published(call: Call) -> Published:
+    """Read the reply to a `publish_frame`."""
+    reply = call.reply or {}
     # If the call was resent, the duplicate that the daemon found is most likely this very call.
-    return Published(
-        reply["epoch"], reply["offsets"][0], bool(reply.get("duplicates")) and not call.uncertain
-    )
+    is_duplicate = bool(reply.get("duplicates")) and not call.uncertain
+    return Published(reply["epoch"], reply["offsets"][0], is_duplicate)
+
+
+def publish(channel: Channel, topic: str, payload: Payload, options: FrameOptions) -> Steps[Published]:
+    call = channel.submit(publish_frame(topic, payload, options), repeatable=True)
+    yield from channel.result(call)
+    return published(call)
 
 
 def declare(

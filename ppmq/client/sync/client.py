@@ -73,7 +73,7 @@ class Client:
 
     def publish(self, topic: str, payload: Payload, **options: Unpack[FrameOptions]) -> Published:
         """Publish a message, and return once it is on disk."""
-        return self._driver.run(commands.publish(self._channel, topic, payload, options))
+        return commands.published(self._driver.call(commands.publish_frame(topic, payload, options)))
 
     def publish_many(
         self,

@@ -1,7 +1,7 @@
 """This driver runs a channel with a socket and a thread, which acks and reconnects in the background.
 
-Waking the thread for a reply, only for it to wake the caller, would take much of a short call's time. So
-while a program makes one call at a time, each caller polls the socket and reads its own reply, and the thread
+Waking the thread for a reply, only for it to wake the caller, would take much of a short call's time. So a
+call that has the channel to itself, a *lone* call, polls the socket and reads its own reply, and the thread
 watches only for the connection's end. In every other case the thread reads, and the callers wait for it.
 """
 
@@ -11,10 +11,11 @@ import select
 import socket
 import threading
 import weakref
+from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn, TypeVar
 
-from ppmq.client.core.channel import Call, Channel, Steps, Wait
+from ppmq.client.core.channel import Call, Channel, Reply, Steps, Wait
 from ppmq.client.core.forks import after_fork, notice_fork
 from ppmq.client.endpoint import Endpoint, has_tls, keep_alive
 from ppmq.protocol.errors import Error
@@ -23,10 +24,10 @@ T = TypeVar("T")
 
 _CHUNK_BYTES = 256 << 10
 _LONGEST_WAIT_SECONDS = 1e9
-_NOTHING = memoryview(b"")
 _CALLER_BYTES = 16 << 10  # A longer reply is left to the thread.
 _CALLER_SECONDS = 0.1  # So is a slower one.
-_LONE_CALLS = 3  # Callers read from this lone call in a row on, as each change of reader wakes the thread.
+# Callers begin to read after this many lone calls in a row, because each change of reader wakes the thread.
+_LONE_CALLS = 3
 
 
 class ThreadDriver:
@@ -50,7 +51,7 @@ class ThreadDriver:
         self._caller_poller = select.poll()
         # This socket pair exists while the thread runs. The thread polls one end, and a caller the other.
         self._wakeup: tuple[socket.socket, socket.socket] | None = None
-        self._output = memoryview(b"")
+        self._output: bytes | memoryview = b""
         self._written: list[int] = []  # These add up to the bytes of `_output` that are sent.
         # The thread is waiting for these socket events, and until this time.
         self._polling: tuple[int, float | None] = (0, None)
@@ -65,39 +66,45 @@ class ThreadDriver:
         notice_fork()
         return self._lock
 
+    def call(self, frame: Reply) -> Call:
+        """Send a frame that is safe to repeat, and return its call once that has a reply.
+
+        This does what `run` does with `Channel.result`, in the fewest steps, for publishing and enqueuing.
+        """
+        notice_fork()
+        channel, call = self.channel, None
+        try:
+            with self._lock:
+                call = channel.submit(frame, True)
+            self._await_reply(call, channel.timeout)
+            if call.reply is None:
+                raise channel.failure_of(call)
+            return call
+        except BaseException:
+            with self._lock:
+                if call:
+                    channel.withdraw(call)
+                self.pump()
+            raise
+
     def run(self, steps: Steps[T]) -> T:
         """Run the steps and return their result. The caller may read the reply that they first wait for."""
-        polled = None
         notice_fork()
         try:
             with self._lock:
                 wait = next(steps)
-                if not self._caller_may_read(wait):
+                if not wait.call:
                     self._run_to_end(wait, steps)
-                polled = self._polled_call = wait.call
-                connection, poller = self._socket, self._caller_poller
-                self.pump()
-            began = monotonic()
-            seconds = _CALLER_SECONDS if wait.seconds is None else min(max(wait.seconds, 0), _CALLER_SECONDS)
-            poller.poll(seconds * 1000)
+            self._await_reply(wait.call, wait.seconds)
             with self._lock:
-                if connection and connection is self._socket and self.channel.expects_only(polled):
-                    self._read_as_caller(connection)
-                self._end_caller_poll(polled)
-                if wait.until():
-                    wait = next(steps)
-                elif wait.seconds is not None:
-                    wait.seconds -= monotonic() - began
-                self._run_to_end(wait, steps)
+                self._run_to_end(next(steps), steps)
         except StopIteration as end:
             result: T = end.value
             return result
         finally:
             with self._lock:
-                self._end_caller_poll(polled)
                 steps.close()
-                if not (polled and self._is_at_rest()):
-                    self.pump()
+                self.pump()
 
     def pump(self) -> None:
         """Act on what was just done to the channel. The caller holds the lock."""
@@ -124,45 +131,63 @@ class ThreadDriver:
     def _run_to_end(self, wait: Wait, steps: Steps[T]) -> NoReturn:
         """Run the steps while the thread reads, until they raise StopIteration."""
         while True:
-            self.pump()
-            seconds = None if wait.seconds is None else min(wait.seconds, _LONGEST_WAIT_SECONDS)
-            self._changed.wait_for(wait.until, seconds)
+            self._await_thread(wait.until, wait.seconds)
             wait = next(steps)
 
-    def _is_at_rest(self) -> bool:
-        """Say whether a lone call has left all as it found it, so that `pump` would do nothing."""
-        channel = self.channel
-        if self._unparsed or self._output or channel.timers or channel.abandoned or channel.has_output():
-            return False
-        return self._lone_calls >= _LONE_CALLS and channel.expects_only(None)
+    def _await_thread(self, until: Callable[[], object], seconds: float | None) -> None:
+        self.pump()
+        self._changed.wait_for(until, None if seconds is None else min(seconds, _LONGEST_WAIT_SECONDS))
 
-    def _caller_may_read(self, wait: Wait) -> bool:
-        """Count the call if it is a lone one, and return whether its caller should read the reply.
+    def _await_reply(self, call: Call, seconds: float | None) -> None:
+        """Send the call, and wait until it is done or the time is up.
 
         A caller never reads TLS, whose `recv` is Python code that Ctrl-C could interrupt with bytes in hand.
         """
-        if wait.call and not (self._has_tls or self._polled_call) and self.channel.expects_only(wait.call):
-            self._lone_calls += 1
-        else:
-            self._lone_calls = 0
-        return self._lone_calls >= _LONE_CALLS
+        channel = self.channel
+        try:
+            with self._lock:
+                connection, poller = self._socket, self._caller_poller
+                is_lone = not (self._has_tls or self._polled_call) and channel.expects_only(call)
+                self._lone_calls = self._lone_calls + 1 if is_lone else 0
+                if self._lone_calls < _LONE_CALLS or call.is_done() or not connection:
+                    self._await_thread(call.is_done, seconds)
+                    return
+                self._polled_call = call
+                self._write(connection)
+                # Usually the thread waits only for the connection's end, and there is nothing to tell it.
+                if self._output or self._unparsed or channel.timers or self._polling[0] != select.POLLRDHUP:
+                    self.pump()
+            began = monotonic()
+            poller.poll(
+                1000 * (_CALLER_SECONDS if seconds is None else min(max(seconds, 0), _CALLER_SECONDS))
+            )
+            with self._lock:
+                if connection is self._socket and channel.expects_only(call):
+                    self._read_as_caller(connection)
+                self._end_caller_poll(call)
+                if call.reply is None or self._unparsed or channel.abandoned:
+                    self._await_thread(call.is_done, seconds and seconds - (monotonic() - began))
+        except BaseException:
+            with self._lock:
+                self._end_caller_poll(call)
+            raise
 
     def _read_as_caller(self, connection: socket.socket) -> None:
         """Read whole frames. Leave anything else to the thread, such as half a frame, the end or an error."""
         try:
-            if not self._unparsed:
+            if not (unparsed := self._unparsed):
                 # One call reads and keeps the bytes, so that Ctrl-C cannot come between the two.
-                self._unparsed.extend(map(connection.recv, [_CALLER_BYTES]))
-                if (data := b"".join(self._unparsed)).endswith(b"\n"):
-                    self.channel.received(data)
-                    self._unparsed.clear()
+                unparsed += map(connection.recv, (_CALLER_BYTES,))
+                if unparsed and unparsed[0][-1:] == b"\n":
+                    self.channel.received(unparsed[0])
+                    unparsed.clear()
         except (OSError, Error):
             pass
 
-    def _end_caller_poll(self, call: Call | None) -> None:
-        if call and call is self._polled_call:
+    def _end_caller_poll(self, call: Call) -> None:
+        if call is self._polled_call:
             self._polled_call = None
-            if not call.is_done():
+            if call.reply is None and call.error is None:
                 self._lone_calls = 0  # The thread must read the reply, even if the call is given up.
             if self._caller_was_woken and self._wakeup:
                 with contextlib.suppress(BlockingIOError):
@@ -206,7 +231,7 @@ class ThreadDriver:
         channel, poller = self.channel, select.poll()
         poller.register(wakeup, select.POLLIN)
         with self._lock:
-            self._socket, self._output, self._written = connection, memoryview(b""), []
+            self._socket, self._output, self._written = connection, b"", []
             self._caller_poller = select.poll()
             self._caller_poller.register(connection, select.POLLIN)
             self._caller_poller.register(caller_wakeup, select.POLLIN)
@@ -262,19 +287,21 @@ class ThreadDriver:
     def _write(self, connection: socket.socket) -> None:
         try:
             while self._output or self.channel.has_output():
-                rest = self._output[sum(self._written) :] or memoryview(self.channel.take_output())
+                rest = memoryview(self._output)[sum(self._written) :] if self._output else b""
+                rest = rest or self.channel.take_output()
                 self._output, self._written = rest, []
                 if not rest:
                     return
+                chunk = rest if len(rest) <= _CHUNK_BYTES else memoryview(rest)[:_CHUNK_BYTES]
                 # One call sends and notes the count, so that Ctrl-C cannot come between the two.
-                self._written.extend(map(connection.send, [rest[:_CHUNK_BYTES]]))
+                self._written.extend(map(connection.send, (chunk,)))
                 if self._written[0] == len(rest):
-                    self._output = _NOTHING
+                    self._output = b""
         except self._would_block:
             pass
         except OSError:
             # The thread still reads to the end of the stream, because the daemon may have said why it closed.
-            self._output = memoryview(b"")
+            self._output = b""
         except BaseException:
             # A TLS socket's `send` is Python code, so the count may be lost.
             if has_tls(self.channel.endpoint):

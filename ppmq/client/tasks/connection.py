@@ -11,7 +11,7 @@ from time import monotonic
 
 from msgspec import json
 
-from ppmq.client.core.channel import Call, Channel, Reply, Steps
+from ppmq.client.core.channel import Call, Channel, Reply
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.sync.driver import ThreadDriver
 from ppmq.protocol.errors import Code, Error, Refused
@@ -122,7 +122,7 @@ class Connection:
 
     def request(self, frame: Reply) -> Reply:
         try:
-            return self._driver.run(self._steps(frame))
+            return self._driver.call(frame).reply or {}
         except Refused as refusal:
             raise _explained(refusal) from None
 
@@ -138,7 +138,7 @@ class Connection:
             with self._driver.lock:
                 channel.withdraw(call)
         if call.reply is None:
-            raise _explained(call.error or channel.timeout_error(call.on_wire or call.uncertain))
+            raise _explained(channel.failure_of(call))
         return call.reply
 
     def wait(self, call_id: str, timeout: float | None) -> Reply | None:
@@ -157,9 +157,6 @@ class Connection:
                 await _wait_for(changed, seconds)
                 changed.clear()
             return wait.outcome()
-
-    def _steps(self, frame: Reply) -> Steps[Reply]:
-        return (yield from self._channel.result(self._channel.submit(frame, repeatable=True)))
 
     @contextlib.contextmanager
     def _waiting(self, call_id: str, wake: Callable[[], object]) -> Iterator[_Wait]:
