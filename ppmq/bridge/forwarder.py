@@ -13,7 +13,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from ppmq.bridge.peer import LinkDown, Peer, explained, new_properties
 from ppmq.protocol.addresses import grants, is_literal
-from ppmq.protocol.errors import quoted
+from ppmq.protocol.errors import MQTT_CODE_PROPERTY, Code, quoted
 
 VIA = "ppmq-via"  # This user property lists the marks of the bridges that a message has crossed.
 _CARRIED = ("PayloadFormatIndicator", "MessageExpiryInterval", "ContentType", "CorrelationData")
@@ -78,8 +78,7 @@ class Forwarder:
         pending, cause = self._sent.pop(packet_id), explained(reason, properties) if reason.is_failure else ""
         if self.held_back and pending is not self._pending[0]:
             return  # It has overtaken one that was refused, so it will be sent again after that.
-        # A ppmq daemon names the key of its Limits where a message is past one.
-        if cause and reason.value not in _FINAL_REASONS and "Limits." not in cause:
+        if cause and not _is_final(reason, properties):
             self.held_back, self._retry_s = f"{self._target.name} says: {cause}", time.monotonic() + _RETRY_S
             return
         if cause:
@@ -120,6 +119,12 @@ class Forwarder:
         marks = [value for name, value in pairs if name == VIA] + [self._mark(message, bool(self._inward))]
         properties.UserProperty = [pair for pair in pairs if pair[0] != VIA] + [(VIA, " ".join(marks))]
         return properties
+
+
+def _is_final(reason: ReasonCode, properties: Properties) -> bool:
+    """Say whether a retry would be refused too. Only a ppmq daemon tells a limit from a lack of room."""
+    is_past_limit = (MQTT_CODE_PROPERTY, Code.TOO_LARGE) in getattr(properties, "UserProperty", ())
+    return reason.value in _FINAL_REASONS or is_past_limit
 
 
 def _pairs(message: MQTTMessage) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ from ppmq.mqtt.codec.packets import V3, V5
 from ppmq.mqtt.codec.properties import Property
 from ppmq.mqtt.codec.reasons import Reason
 from ppmq.mqtt.interface import ClientConnection
+from ppmq.protocol.errors import MQTT_CODE_PROPERTY
 from ppmq.protocol.limits import KIB, SECOND_NS
 
 ALIASES = 64  # A connection may have this many topic aliases in each direction.
@@ -65,10 +66,15 @@ class PacketEncoder:
         if len(packet := wire.packet(first_byte, body)) <= self.limit_bytes:
             self._packets.append(packet)
 
-    def send_explained(self, first_byte: int, head: bytes, cause: str | None, tail: bytes = b"") -> None:
-        """Send a packet of MQTT 5, with a reason string if the client wants one and has room for it."""
+    def send_explained(
+        self, first_byte: int, head: bytes, cause: str | None, tail: bytes = b"", code: str | None = None
+    ) -> None:
+        """Send a packet of MQTT 5, with its cause and code if the client wants them and has room for them."""
         if cause and (self.explains or first_byte in (wire.CONNACK, wire.DISCONNECT)):
-            body = head + properties.framed(properties.encode([(Property.REASON_STRING, cause)])) + tail
+            items: list[tuple[int, object]] = [(Property.REASON_STRING, cause)]
+            if code:
+                items.append((Property.USER_PROPERTY, (MQTT_CODE_PROPERTY, code)))
+            body = head + properties.framed(properties.encode(items)) + tail
             if len(wire.packet(first_byte, body)) <= self.limit_bytes:
                 self.send(first_byte, body)
                 return
@@ -77,13 +83,20 @@ class PacketEncoder:
     def acknowledge(self, first_byte: int, packet_ids: Iterable[int]) -> None:
         self._packets += [_SHORT_ACK(first_byte, 2, packet_id) for packet_id in packet_ids]
 
-    def answer(self, first_byte: int, packet_id: int, reason: Reason, cause: str | None = None) -> None:
+    def answer(
+        self,
+        first_byte: int,
+        packet_id: int,
+        reason: Reason,
+        cause: str | None = None,
+        code: str | None = None,
+    ) -> None:
         """Send an acknowledgement with a reason.
 
         A client of 3.1.1 gets it without, since it cannot be told.
         """
         if reason and self.version == V5:
-            self.send_explained(first_byte, packet_id.to_bytes(2) + bytes([reason]), cause)
+            self.send_explained(first_byte, packet_id.to_bytes(2) + bytes([reason]), cause, code=code)
         else:
             self.acknowledge(first_byte, [packet_id])
 

@@ -163,7 +163,8 @@ class Publishing:
             for message, packet_id in zip(batch.messages, packet_ids, strict=True):
                 self._store([message], [packet_id])
         else:
-            self._reject(qos, packet_ids[0], PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message))
+            rejection = PacketRejected(Reason.QUOTA_EXCEEDED, refusal.message, refusal.code)
+            self._reject(qos, packet_ids[0], rejection)
             if not qos:
                 ingress.publish_unstored(self._topic, batch)
 
@@ -231,4 +232,4 @@ class Publishing:
         self._connection.warn(f"a publish is {outcome}: {rejection.cause}")
         if qos:
             first_byte = wire.PUBACK if qos == 1 else wire.PUBREC
-            self._encoder.answer(first_byte, packet_id, rejection.reason, rejection.cause)
+            self._encoder.answer(first_byte, packet_id, rejection.reason, rejection.cause, rejection.code)

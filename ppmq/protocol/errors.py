@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+MQTT_CODE_PROPERTY = "ppmq-code"  # This user property carries a `Code` in the refusal of an MQTT publish.
+
 
 class Code(StrEnum):
     INVALID = "invalid"

@@ -169,6 +169,19 @@ def test_what_the_other_broker_never_takes_is_dropped_and_what_it_has_no_room_fo
     wait_until(mq, refused=2, in_flight=0, error=f"127.0.0.1:{far.port} refuses In 'cmd' (Not authorized)")
 
 
+def test_a_final_refusal_is_told_by_its_code_and_not_by_its_text(broker, spawn):
+    full = {"Name": "Limits.full", "Subscribers": ["s"], "MaxQueued": 1}
+    small = {"Name": "small", "Subscribers": ["s"], "MaxBytes": "1KiB"}
+    far = broker(Topics=[small, full], Subscribers=[{"Name": "s"}])
+    mq = broker(Bridges=to(far.port, Out=["#"]))
+    pub = mq.connect()
+    for name, payload in [("small", "x" * 2000), ("Limits.full", "1"), ("Limits.full", "2")]:
+        pub.publish(name, payload)
+    spawn.bridge(mq)
+    eventually(lambda: "MaxQueued" in (state(mq)["error"] or ""))
+    wait_until(mq, refused=1, in_flight=1)
+
+
 def test_a_second_process_stands_by(broker, spawn):
     far = broker()
     mq = broker(Bridges=to(far.port, Out=["#"]))

@@ -14,7 +14,7 @@ from ppmq.mqtt.codec.properties import Properties, Property
 from ppmq.mqtt.codec.reasons import FatalProtocolError, PacketRejected, Reason, protocol_error
 from ppmq.mqtt.codec.wire import UNFIT, read_text
 from ppmq.protocol.addresses import is_literal
-from ppmq.protocol.errors import quoted
+from ppmq.protocol.errors import Code, quoted
 from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import Limits
 
@@ -45,7 +45,7 @@ def to_message(publish: Publish, limits: Limits) -> Message:
         cause = (
             f"a payload has {len(payload)} bytes; the limit is {limits.payload_bytes} (Limits.PayloadBytes)"
         )
-        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause)
+        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause, Code.TOO_LARGE)
     try:
         message = Message(None, payload.decode())
     except UnicodeDecodeError:
@@ -100,7 +100,7 @@ def _to_tags(found: Properties, limits: Limits) -> dict[str, str]:
         tags[_CORRELATION] = _base64(found[Property.CORRELATION_DATA])
     if (size_bytes := len("".join([*tags, *tags.values()]).encode())) > limits.key_bytes:
         cause = f"the properties take {size_bytes} bytes as tags; Limits.KeyBytes is {limits.key_bytes}"
-        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause)
+        raise PacketRejected(Reason.QUOTA_EXCEEDED, cause, Code.TOO_LARGE)
     return tags
 
 

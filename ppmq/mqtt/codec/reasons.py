@@ -58,8 +58,13 @@ class FatalProtocolError(Exception):
 class PacketRejected(FatalProtocolError):
     """One well-formed publish or subscription is refused.
 
-    The connection goes on, if the client can be told.
+    The connection goes on, if the client can be told. QUOTA_EXCEEDED stands both for a lack of room and for
+    a message that is past a limit, so it comes with the `code` that a frame's refusal would have.
     """
+
+    def __init__(self, reason: Reason, cause: str, code: str | None = None) -> None:
+        super().__init__(reason, cause)
+        self.code = code
 
 
 def malformed(cause: str) -> FatalProtocolError:
