@@ -24,8 +24,13 @@ class Attempt:
         self._task = results.as_enqueued(task, backend.alias, self._id, invocation)
         self._history = History(task.module_path)
 
-    def run(self, worker_id: str, is_stopped: Callable[[], object]) -> Success:
-        """`is_stopped` says whether the worker has cancelled the task, which it then reports itself."""
+    def run(
+        self, worker_id: str, is_stopped: Callable[[], object], check_size: Callable[[Success], None]
+    ) -> Success:
+        """`is_stopped` says whether the worker has cancelled the task, which it then reports itself.
+
+        `check_size` raises Reject if the daemon would not keep the result.
+        """
         if self._job.attempt > 1:
             self._load_history()
         self._history.attempts[self._job.attempt - 1 :] = [
@@ -38,7 +43,8 @@ class Attempt:
             context = [base.TaskContext(task_result=result)] if self._task.takes_context else []
             value = self._task.call(*context, *result.args, **result.kwargs)
             has_returned = True
-            value = as_json(value)
+            success = Success(self._invocation.for_result(), self._history, as_json(value))
+            check_size(success)
         except BaseException as raised:
             error = unwrapped(raised)
             if isinstance(error, Postpone) or (isinstance(error, asyncio.CancelledError) and is_stopped()):
@@ -46,11 +52,12 @@ class Attempt:
             self._note(error)
             if has_returned or self._is_final(error):
                 self._finish("failed")
-            if has_returned:  # Another attempt would repeat the work, and fare no better.
+            # Another attempt would repeat the work, and fare no better.
+            if has_returned and not isinstance(error, Reject):
                 raise Reject(f"its return value is not JSON: {error}") from error
             raise
-        self._finish("done", value)
-        return Success(self._invocation.for_result(), self._history, value)
+        self._finish("done", success.value)
+        return success
 
     def report_stop(self, error: BaseException) -> None:
         """Send `task_finished` for an attempt whose own process could not, as after a timeout or a crash."""

@@ -57,7 +57,8 @@ class DjangoApplication(TaskApplication):
                 if not ((job := current_job.get()) and job.call_id):
                     raise Reject("the message is not a call")
                 with connections.as_in_a_request():
-                    return Attempt(self._backend, task, job, invocation).run(self._worker_id, is_stopped)
+                    attempt = Attempt(self._backend, task, job, invocation)
+                    return attempt.run(self._worker_id, is_stopped, partial(self._check_size, name))
 
             async def run_async(invocation: Invocation) -> Success:
                 current = asyncio.current_task()
@@ -71,6 +72,12 @@ class DjangoApplication(TaskApplication):
             function: Callable[..., Any] = run_async if _has_running_loop() else run_plain
             self._runners[name] = Task(self._backend._options().tasks, function, name=name)
         return self._runners.get(name)
+
+    def _check_size(self, name: str, success: Success) -> None:
+        """Raise what the supervisor would say of this result, while `task_finished` can still say it too."""
+        encode = self._runners[name]._signature.encode_result
+        if self.result_limit_bytes and (refusal := self.refusal({name: encode(success)})):
+            raise Reject(refusal)
 
     def _on_failure(self, job: Job, error: BaseException) -> object:
         if error.__traceback__ or not isinstance(error, TimeoutError | ChildProcessError):

@@ -126,8 +126,13 @@ def test_work_that_is_done_is_not_repeated_for_its_value_or_a_receiver():
 
 def test_large_arguments_do_not_count_against_the_limit_of_a_result():
     assert finished(tasks.size_of.enqueue("x" * (2 << 20))).return_value == 2 << 20
-    result = finished(tasks.text_of.enqueue(2 << 20))
+
+
+def test_a_result_that_is_too_large_fails_the_task_and_the_signal_says_so(served):
+    result = finished(tasks.text_of.using(backend="retrying").enqueue(2 << 20))
+    assert (result.status, result.attempts) == ("FAILED", 1)
     assert "Limits.ResultBytes" in result.errors[0].traceback
+    assert served.signals_of(result) == [["Backend", "RUNNING", []], ["Backend", "FAILED", ["Reject"]]]
 
 
 @pytest.mark.parametrize("is_relative", [False, True])

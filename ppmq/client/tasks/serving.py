@@ -29,6 +29,7 @@ from ppmq.protocol.limits import Limits
 _STRANGE_CALL_SECONDS, _STRANGE_TICK_SECONDS = 24 * 3600, 600
 _LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 
+_DEFAULT_RESULT_BYTES = Limits().result_bytes
 _NO_TASK = Plan(is_async=False)
 
 current_job: ContextVar[Job | None] = ContextVar("current_job", default=None)
@@ -40,7 +41,6 @@ class TaskApplication(Application):
     ) -> None:
         super().__init__(config, self._handle)
         self._find, self._schedules = find, schedules
-        self._result_bytes = Limits().result_bytes
 
     def connected(self, channel: Channel, fail: Callable[[Error], None]) -> None:
         """Any other refusal of OPEN is left to the SUBSCRIBE that follows it, which may still succeed."""
@@ -49,7 +49,7 @@ class TaskApplication(Application):
             if isinstance(call.error, Refused) and call.error.code == Code.UNKNOWN_COMMAND:
                 fail(Refused(call.error.code, TOO_OLD))
             elif call.reply:
-                self._result_bytes = call.reply["result_bytes"]
+                self.result_limit_bytes = call.reply["result_bytes"]
 
         for topic in self.config.topics:
             names = {"topic": topic, "subscriber": self.config.subscriber}
@@ -70,9 +70,10 @@ class TaskApplication(Application):
 
     def refusal(self, result: object) -> str | None:
         """A frame that is too large would end the connection, and with it the attempts of all other jobs."""
+        limit_bytes = self.result_limit_bytes or _DEFAULT_RESULT_BYTES
         for text in result.values() if isinstance(result, dict) else ():
-            if (size_bytes := len(text.encode())) > self._result_bytes:
-                limit = f"the limit is {self._result_bytes} (Limits.ResultBytes, and half of FrameBytes)"
+            if (size_bytes := len(text.encode())) > limit_bytes:
+                limit = f"the limit is {limit_bytes} (Limits.ResultBytes, and half of FrameBytes)"
                 return f"it ran, but its result has {size_bytes} bytes; {limit}"
         return None
 

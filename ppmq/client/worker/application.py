@@ -88,6 +88,8 @@ class Application:
         self.handler = handler
         self.may_read_ahead = True
         self.endpoint: Endpoint | None = None  # This is set if the code itself names its daemon.
+        # The supervisor sets this once the daemon has told it, and passes it to a child with each job.
+        self.result_limit_bytes: int | None = None
         self._plan = Plan(inspect.iscoroutinefunction(handler), config.timeout_seconds, config.retry)
 
     def connected(self, channel: Channel, fail: Callable[[Error], None]) -> None:

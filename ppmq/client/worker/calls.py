@@ -41,7 +41,8 @@ class Calls:
             return Failed(f"the hook on_start raised {type(error).__name__}", "")
         return Returned(None)
 
-    async def run(self, job: Job) -> Outcome:
+    async def run(self, job: Job, result_limit_bytes: int | None = None) -> Outcome:
+        self._application.result_limit_bytes = result_limit_bytes
         output.discard_if_broken()
         try:
             value = await (self._handle_inside_hooks(job) if self._arounds else self._handle(job))

@@ -274,7 +274,7 @@ class Supervisor:
     async def _try(self, held: _Held) -> None:
         job, plan = held.job, self._application.plan(held.job)
         relay = ProgressRelay(self._daemon, job)
-        held.call = Call("run", (job,), plan.timeout_seconds, relay.take)
+        held.call = Call("run", (job, self._application.result_limit_bytes), plan.timeout_seconds, relay.take)
         self._running += 1
         self._attempts_left -= 1
         if not self._attempts_left:
