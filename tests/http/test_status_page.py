@@ -72,6 +72,18 @@ def test_it_shows_a_pipelines_health(site, browser):
     assert not browser.find_elements("css selector", "img")
 
 
+def test_it_lists_schedules_and_the_filter_finds_them(site, browser):
+    schedules = [{"Name": name, "Cron": "0 3 1 1 *", "Topic": "t"} for name in ("yearly", MARKUP)]
+    daemon = site(Anonymous={"Monitor": True}, Schedules=schedules)
+    browser.get(f"http://{daemon.address}/")
+    rows = eventually(lambda: text_of(browser, "#schedules tbody"))
+    assert rows.startswith(f"{MARKUP} 0 3 1 1 * UTC t \N{EN DASH} in ")
+    assert not browser.find_elements("css selector", "img")
+    browser.find_element("id", "filter").send_keys("year")
+    eventually(lambda: text_of(browser, "#schedules tbody td:first-child") == "yearly")
+    assert not browser.find_element("id", "nothing").is_displayed()
+
+
 def test_after_a_login_its_charts_follow_the_daemon_and_it_says_when_that_is_gone(site, browser):
     daemon = site()
     browser.get(f"http://ann:{PASSWORD}@{daemon.address}/")
@@ -136,7 +148,9 @@ def test_the_filter_finds_every_session_says_when_nothing_matches_and_survives_a
         eventually(lambda: text_of(phone, "#mqtt tbody") == f"{MARKUP} $anonymous away 0 0 0")
         phone.refresh()
     phone.find_element("id", "filter").send_keys("zz")
-    eventually(lambda: "No queue, cursor or session matches" in phone.find_element("id", "nothing").text)
+    eventually(
+        lambda: "No queue, cursor, schedule or session matches" in phone.find_element("id", "nothing").text
+    )
     assert b"111 sessions, 0 connected, 330 queued" in daemon.run("status").stdout
 
 

@@ -98,6 +98,22 @@ function drawCursors() {
   ], shown);
 }
 
+function drawSchedules() {
+  const listed = Object.entries(stats.schedules).map(([id, schedule]) => ({ ...schedule, id })), unlisted = stats.schedule_count - listed.length;
+  const ahead = (time) => (time ? `in ${span(Math.max(0, Date.parse(time) - Date.now()) / 1000)}` : "–");
+  update(byId("schedules").firstElementChild, ["Schedules ",
+    element("small", "", unlisted > 0 ? `the first ${whole.format(listed.length)}; ppmq status TOPIC finds the other ${whole.format(unlisted)}` : "")]);
+  return drawTable("schedules", [
+    textColumn("Name", field("id")),
+    textColumn("Cron", field("cron")),
+    textColumn("Time zone", field("time_zone")),
+    textColumn("Topic", field("topic")),
+    numberColumn("Last tick", (s) => Date.parse(s.last) || 0, (s) => ago(s.last)),
+    numberColumn("Next tick", (s) => Date.parse(s.next) || 0, (s) => ahead(s.next)),
+    textColumn("Trouble", (s) => s.trouble ?? ""),
+  ], listed.filter((s) => fits(s.id, s.topic)).sort((a, b) => Boolean(b.trouble) - Boolean(a.trouble) || (a.id < b.id ? -1 : 1)));
+}
+
 // The daemon lists only the fullest sessions, so it is given the filter too.
 function drawSessions() {
   const listed = Object.entries(stats.mqtt?.clients ?? {}).map(([id, client]) => ({ ...client, id, waiting: client.ready + client.delayed }));
@@ -124,7 +140,7 @@ function drawOverview() {
   drawChart("rate", [["inRate", "in"], ["ackRate", "acked"]], perSecond);
   const shown = worstFirst().filter((q) => fits(q.topic, q.subscriber));
   drawReasons(shown);
-  const count = drawQueues(shown) + drawCursors() + drawSessions();
+  const count = drawQueues(shown) + drawCursors() + drawSchedules() + drawSessions();
   byId("nothing").hidden = count > 0;
-  update(byId("nothing"), [searched() ? `No queue, cursor or session matches “${chosen("filter").trim()}”.` : "There are no queues yet."]);
+  update(byId("nothing"), [searched() ? `No queue, cursor, schedule or session matches “${chosen("filter").trim()}”.` : "There are no queues yet."]);
 }
