@@ -13,12 +13,12 @@ from ppmq.cli.options import endpoint_options, json_option, printable, reach
 from ppmq.cli.progress import working
 from ppmq.cli.tables import Figure, Row, age, counted, moment, show, table
 from ppmq.cli.targets import Verb, queue_arguments, yes_option
+from ppmq.client.core.commands import PAGE_MESSAGES
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.messages import Fields as WireMessage
 from ppmq.client.messages import StoredMessage
 from ppmq.client.sync.client import Client
 
-_LISTING_LIMIT = 1000
 _SHOWN_CHARACTERS = 60
 _SHOWN_DETAILS = 3
 _JSON_FIELDS = (
@@ -172,7 +172,7 @@ def _messages(mq: Client, command: str, queue: Fields, limit: int | None) -> Ite
         reply: Fields = {"next": None}
         while "next" in reply:
             reply = mq.request(
-                command, **queue, limit=min(limit or _LISTING_LIMIT, _LISTING_LIMIT), after=reply["next"]
+                command, **queue, limit=min(limit or PAGE_MESSAGES, PAGE_MESSAGES), after=reply["next"]
             )
             yield from reply["messages"]
 

@@ -37,7 +37,7 @@ _DURATION_OPTIONS = frozenset(
 )
 _SUBSCRIBER_OPTIONS = frozenset({"batchsize", "delay", "maxinflight", "orderkeyrate", "rate", "socket"})
 _VERSIONED = {plain or "": versioned for versioned, plain in VERSIONED_COMMANDS.items()}
-_LISTING_LIMIT = 1000
+PAGE_MESSAGES = 1000  # A listing asks for this many messages at a time.
 
 
 def unique_name() -> str:
@@ -130,7 +130,7 @@ def listing(
     queue, after = _selection(topic, subscriber, keys), None
     while len(found) < limit and queue["keys"] != []:
         reply = yield from request(
-            channel, command, **queue, limit=min(limit - len(found), _LISTING_LIMIT), after=after
+            channel, command, **queue, limit=min(limit - len(found), PAGE_MESSAGES), after=after
         )
         found += (StoredMessage(topic, fields) for fields in convert(reply["messages"], list[Fields]))
         if not (after := reply.get("next")):
