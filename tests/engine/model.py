@@ -1,4 +1,4 @@
-"""What docs/reference/protocol.md says of a queue, as plain lists with no thought of speed."""
+"""What docs/reference/queues.md says of a queue, as plain lists with no thought of speed."""
 
 from collections import Counter
 from dataclasses import dataclass
