@@ -26,7 +26,9 @@ PROTOCOLS = {"__enter__", "__iter__", "__next__", "__aenter__", "__aiter__", "__
 
 def parameters(function):
     """Each with its position, if it has one, and its default."""
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    given = [
+        p for p in inspect.signature(function).parameters.values() if p.name != "self" and p.name[0] != "_"
+    ]
     for place, p in enumerate(given, 1):
         if get_origin(p.annotation) is Unpack:
             yield from get_args(p.annotation)[0].__annotations__

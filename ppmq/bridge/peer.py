@@ -17,7 +17,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties, readUTF
 from paho.mqtt.reasoncodes import ReasonCode
 
-from ppmq.client.endpoint import keep_alive
+from ppmq.client.sockets import keep_alive
 from ppmq.config.bridges import BridgeSettings, BridgeTls, BrokerUrl
 from ppmq.protocol.errors import Error, quoted
 

@@ -16,13 +16,14 @@ from celery.result import GroupResult, ResultSet, allow_join_result
 from celery.utils.functional import _regen
 
 from ppmq.celery.chords import Chord
-from ppmq.celery.envelope import idempotency_scope, payload_of
+from ppmq.celery.envelope import idempotency_scope
 from ppmq.celery.link import TIMEOUT_SECONDS
 from ppmq.celery.results import Results, results_at
 from ppmq.celery.topology import log
 from ppmq.celery.urls import endpoint_of, masked
 from ppmq.celery.values import value
 from ppmq.client.errors import Unavailable
+from ppmq.client.messages import payload_of
 from ppmq.protocol.errors import Code, Refused
 
 Meta = dict[str, Any]  # This is what Celery stores of a task.

@@ -2,12 +2,11 @@
 
 from msgspec import convert
 
-from ppmq.celery.envelope import payload_of
 from ppmq.celery.results import Results
 from ppmq.celery.routes import level
 from ppmq.celery.values import value
 from ppmq.client.core.channel import Reply
-from ppmq.client.messages import Fields
+from ppmq.client.messages import Fields, payload_of
 
 # A part must outlast the slowest of the others. All are cleared when the chord ends.
 _LEAST_TTL_SECONDS = 30 * 86_400

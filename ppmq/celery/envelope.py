@@ -1,6 +1,5 @@
 """A kombu message as a ppmq message. The payload is a line of JSON with the headers, and then the body."""
 
-import binascii
 import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ import kombu
 from kombu.utils import json
 from msgspec import Struct
 
-from ppmq.client.messages import Fields
+from ppmq.client.messages import Fields, payload_of, with_payload
 from ppmq.protocol import frames
 from ppmq.protocol.times import format_instant
 
@@ -86,16 +85,6 @@ def unpacked(fields: Fields, **of_delivery: Any) -> kombu.Message:
         )
     except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ValueError(type(error).__name__) from None
-
-
-def with_payload(payload: str | bytes) -> frames.Message:
-    if isinstance(payload, str):
-        return frames.Message(payload=payload)
-    return frames.Message(payload=binascii.b2a_base64(payload, newline=False).decode(), encoding="base64")
-
-
-def payload_of(fields: Fields) -> str | bytes:
-    return binascii.a2b_base64(fields.payload) if fields.encoding else fields.payload
 
 
 def instant(seconds: float) -> str:

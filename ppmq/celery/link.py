@@ -3,7 +3,6 @@
 So Celery's event loop can watch the socket itself, and a worker forks with no thread of ours running.
 """
 
-import os
 import select
 import socket
 import threading
@@ -12,9 +11,10 @@ from collections.abc import Callable, Iterable
 from time import monotonic, sleep
 
 from ppmq.client.core.channel import Call, Channel, Reply
-from ppmq.client.endpoint import Endpoint, has_tls
+from ppmq.client.core.forks import after_fork, notice_fork
+from ppmq.client.endpoint import Endpoint
 from ppmq.client.errors import Closed, Unavailable
-from ppmq.client.sync.driver import dial
+from ppmq.client.sockets import dial, would_block_errors
 from ppmq.protocol.errors import Error
 
 TIMEOUT_SECONDS = 30.0
@@ -35,16 +35,11 @@ class Link:
         self, endpoint: Endpoint, timeout: float = TIMEOUT_SECONDS, dial_seconds: float | None = None
     ) -> None:
         self._channel = Channel(endpoint, timeout)
-        self._channel.listener = weakref.proxy(
-            self
-        )  # Without a cycle, a link that is dropped closes at once.
+        # Without a reference cycle, a link that is dropped closes at once.
+        self._channel.listener = weakref.proxy(self)
         self._timeout = timeout
         self._dial_seconds = min(dial_seconds or self._channel.dial_seconds, self._channel.dial_seconds)
-        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
-        if any(map(has_tls, self._channel.endpoints)):
-            import ssl
-
-            self._would_block += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        self._would_block = would_block_errors(self._channel.endpoints)
         self.was_connected = False
         self._reset()
         _links.add(self)
@@ -54,7 +49,6 @@ class Link:
             self.socket.close()
 
     def _reset(self) -> None:
-        self._pid = os.getpid()
         self._turn = threading.RLock()  # A thread holds this for as long as it waits.
         self.lock = threading.RLock()  # This guards the channel and the socket, which never blocks.
         self._output = memoryview(b"")
@@ -74,7 +68,7 @@ class Link:
 
         Only a `patient` caller waits for a daemon that is down to come back.
         """
-        self._notice_fork()
+        notice_fork()
         channel, calls = self._channel, []
         channel.timeout = timeout = timeout or self._timeout
         deadline, dials = monotonic() + timeout, 0
@@ -118,7 +112,7 @@ class Link:
 
     def wait(self, until: Callable[[], object], seconds: float | None) -> None:
         """Read until the condition holds, the time is up or the connection is lost, but at least once."""
-        self._notice_fork()
+        notice_fork()
         deadline = monotonic() + (_LONGEST_POLL_SECONDS if seconds is None else seconds)
         with self._turn:
             while self.socket and not until():
@@ -132,12 +126,12 @@ class Link:
         return True
 
     def check_connected(self) -> None:
-        self._notice_fork()
+        notice_fork()
         if not self.socket:
             raise Unavailable(f"lost the daemon at {self._channel.endpoint.address}: {self._loss}")
 
     def close(self) -> None:
-        self._notice_fork()
+        notice_fork()
         with self.lock:
             self._drop(Closed("the connection is closed"))
             self._channel.close()
@@ -166,11 +160,6 @@ class Link:
 
     def release(self) -> None:
         pass
-
-    def _notice_fork(self) -> None:
-        """uWSGI forks without Python's hooks."""
-        if self._pid != os.getpid():
-            self.reset_after_fork()
 
     def _dial(self) -> None:
         if self.was_connected and not self.may_redial():
@@ -259,4 +248,4 @@ def _after_fork() -> None:
         link.reset_after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -11,6 +11,7 @@ from msgspec import Struct, json
 from ppmq.celery.link import Link
 from ppmq.celery.topology import Queue
 from ppmq.client.core.channel import Reply
+from ppmq.client.core.forks import notice_fork
 from ppmq.client.core.heartbeat import BEAT_SECONDS
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.errors import Unavailable
@@ -142,7 +143,7 @@ class Stream(Link):
             self._hub = self._heartbeat = None
 
     def close(self) -> None:
-        self._notice_fork()
+        notice_fork()
         self.unwatch()
         super().close()
 

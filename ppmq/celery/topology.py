@@ -20,7 +20,7 @@ from ppmq.celery.link import Link
 from ppmq.celery.routes import Pattern, level
 from ppmq.client.core.channel import Reply
 from ppmq.client.core.commands import unique_name
-from ppmq.client.messages import duration_text
+from ppmq.client.times import duration_text
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import Message
 

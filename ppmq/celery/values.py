@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from msgspec import convert
 
-from ppmq.celery.envelope import instant, with_payload
+from ppmq.celery.envelope import instant
 from ppmq.celery.link import Link
 from ppmq.client.core.channel import Reply
-from ppmq.client.messages import Fields
+from ppmq.client.messages import Fields, with_payload
 from ppmq.protocol.frames import Message
 
 

@@ -1,7 +1,6 @@
 """An endpoint says where the daemon is, and as whom to log in."""
 
 import os
-import socket
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -76,18 +75,6 @@ class Endpoint:
 def has_tls(endpoint: Endpoint) -> bool:
     """Return whether it uses TLS. Only then is `ssl` imported, which takes longer than a publish."""
     return endpoint.address.lower().startswith("tls://")
-
-
-def keep_alive(connection: socket.socket) -> None:
-    """Have TCP notice within half a minute that the peer is gone, which is well within a receipt's life."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (
-        (socket.TCP_NODELAY, 1),
-        (socket.TCP_KEEPIDLE, 10),
-        (socket.TCP_KEEPINTVL, 5),
-        (socket.TCP_USER_TIMEOUT, 25_000),
-    ):
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def find_endpoint(

@@ -1,20 +1,19 @@
 """These are messages as a program writes and reads them, and their form on the wire."""
 
 import binascii
-import math
 import time
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple, TypedDict, cast
 
 from msgspec import EncodeError, Struct, json
 
+from ppmq.client.times import Duration, duration_text, instant_of, instant_text, seconds
 from ppmq.protocol import frames
-from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.times import format_instant, parse_duration_ns
+from ppmq.protocol.errors import Code, Refused
+from ppmq.protocol.times import format_instant
 
 Payload = str | bytes
-Duration = float | timedelta | str  # A number is in seconds, and a text is written like "1h30m".
 
 
 def as_builtin(value: object) -> object:
@@ -42,27 +41,6 @@ def encode(value: object) -> bytes:
         raise Refused(Code.INVALID, "a text is not valid Unicode; publish such a payload as bytes") from None
     except (TypeError, EncodeError, RecursionError) as error:
         raise Refused(Code.INVALID, f"a value cannot be sent: {error}") from None
-
-
-def seconds(duration: Duration) -> float:
-    if isinstance(duration, str):
-        try:
-            return parse_duration_ns(duration) / 1e9
-        except ValueError as error:
-            raise Refused(Code.INVALID, str(error)) from None
-    span = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not isinstance(span, int | float) or not 0 <= span < math.inf:
-        raise Refused(Code.INVALID, f"{quoted(duration)} is not a duration; give seconds, from 0 up")
-    return span
-
-
-def wait_seconds(timeout: Duration | None) -> float | None:
-    """Return a timeout in seconds. A number is not checked, as what is left of a deadline may be below 0."""
-    return seconds(timeout) if isinstance(timeout, str | timedelta) else timeout
-
-
-def duration_text(duration: Duration | None) -> str | None:
-    return None if duration is None else f"{seconds(duration):.6f}".rstrip("0").rstrip(".") + "s"
 
 
 class Options(TypedDict, total=False):
@@ -156,23 +134,9 @@ class Outgoing:
         order_key: str | None = None,
         at: datetime | None = None,
     ) -> None:
-        message = frames.Message(
-            key=key,
-            priority=priority,
-            route_key=route_key,
-            tags=tags,
-            idempotency_key=idempotency_key,
-            retain=retain,
-        )
-        if isinstance(payload, str):
-            message.payload = payload
-        elif isinstance(payload, bytes | bytearray | memoryview):
-            message.payload = binascii.b2a_base64(payload, newline=False).decode()
-            message.encoding = "base64"
-        else:
-            raise Refused(
-                Code.INVALID, f"a payload is str or bytes, not {type(payload).__name__}; serialize it"
-            )
+        message = with_payload(payload)
+        message.key, message.priority, message.route_key, message.tags = key, priority, route_key, tags
+        message.idempotency_key, message.retain = idempotency_key, retain
         if delay is not None:
             message.delay = duration_text(delay)
         if ttl is not None or expires is not None:
@@ -184,18 +148,21 @@ class Outgoing:
             self._encoded = Versioned(encode(message))
 
 
+def with_payload(payload: Payload) -> frames.Message:
+    """Return a message that has only this payload. Bytes travel as base64."""
+    if isinstance(payload, str):
+        return frames.Message(payload=payload)
+    if isinstance(payload, bytes | bytearray | memoryview):
+        return frames.Message(payload=binascii.b2a_base64(payload, newline=False).decode(), encoding="base64")
+    raise Refused(Code.INVALID, f"a payload is str or bytes, not {type(payload).__name__}; serialize it")
+
+
 def _expiry(ttl: Duration | None, expires: datetime | None) -> str:
     if ttl is not None and expires is not None:
         raise Refused(Code.INVALID, "give ttl or expires, not both")
     if ttl is None:
         return instant_text("expires", expires)
     return format_instant(int(min((time.time() + seconds(ttl)) * 1e9, 1 << 63)))
-
-
-def instant_text(name: str, instant: datetime | None) -> str:
-    if not (isinstance(instant, datetime) and instant.tzinfo):
-        raise Refused(Code.INVALID, f"{name} must be a datetime with a time zone, such as datetime.now(UTC)")
-    return format_instant(max(0, min(round(instant.timestamp() * 1e6) * 1000, 1 << 63)))
 
 
 class Published(NamedTuple):
@@ -236,6 +203,10 @@ class Fields(Struct, rename="pascal", gc=False):
     call: str | None = None
 
 
+def payload_of(fields: Fields) -> Payload:
+    return binascii.a2b_base64(fields.payload) if fields.encoding else fields.payload
+
+
 class StoredMessage:
     """This is a message that the daemon holds."""
 
@@ -251,8 +222,7 @@ class StoredMessage:
     @property
     def payload(self) -> Payload:
         """The payload is text or bytes, as it was published."""
-        fields = self._fields
-        return binascii.a2b_base64(fields.payload) if fields.encoding else fields.payload
+        return payload_of(self._fields)
 
     @property
     def data(self) -> bytes:
@@ -325,7 +295,3 @@ class StoredMessage:
     def detail(self) -> str | None:
         """This is the traceback that came with the reason."""
         return self._fields.detail
-
-
-def instant_of(text: str | None) -> datetime | None:
-    return datetime.fromisoformat(text) if text and text != frames.NEVER else None

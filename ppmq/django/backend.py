@@ -14,11 +14,11 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 
 from ppmq.client.core.channel import Reply
-from ppmq.client.messages import Duration, seconds
 from ppmq.client.tasks.call import TaskCall
 from ppmq.client.tasks.connection import Connection
 from ppmq.client.tasks.registry import Tasks
 from ppmq.client.tasks.task import DEFAULT_ATTEMPTS, Task, check_options
+from ppmq.client.times import Duration, seconds
 from ppmq.django import declarations, results
 from ppmq.django.interface import BaseTaskBackend, InvalidTask, base, signals
 from ppmq.django.options import Options

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ppmq.client.messages import Duration
+from ppmq.client.times import Duration
 from ppmq.django.interface import base
 
 _DECORATORS = {"django.tasks.task", "django.tasks.base.task", "django_tasks.task", "django_tasks.base.task"}

@@ -11,9 +11,9 @@ from typing import Any, Self
 from django.core.exceptions import ImproperlyConfigured
 
 from ppmq.client.endpoint import StrPath
-from ppmq.client.messages import Duration, seconds
 from ppmq.client.tasks.registry import Tasks
 from ppmq.client.tasks.task import check_options
+from ppmq.client.times import Duration, seconds
 from ppmq.client.worker.application import RetryFunction
 from ppmq.protocol.addresses import check_name
 from ppmq.protocol.errors import Refused, quoted

@@ -12,10 +12,10 @@ from ppmq.client.tasks.encoding import decode_request
 from ppmq.client.tasks.task import DEFAULT_ATTEMPTS
 from ppmq.client.worker.application import Plan, RetryFunction
 from ppmq.client.worker.outcomes import TIMED_OUT
+from ppmq.client.worker.process.progress import PROGRESS_BYTES
 from ppmq.django.interface import normalize_json
-from ppmq.protocol.limits import DETAIL_CHARACTERS, Limits
+from ppmq.protocol.limits import DETAIL_CHARACTERS
 
-_PROGRESS_BYTES = Limits().key_bytes
 _KEPT_ARGUMENT_BYTES = 256 << 10  # Larger arguments would crowd the value out of the result.
 
 
@@ -80,7 +80,7 @@ class History(Struct):
         """To fit, the tracebacks lose their beginnings, and then the attempts after the first go."""
         attempts = [each for each in self.attempts if each.worker_id or each.traceback]
         characters = DETAIL_CHARACTERS
-        while len(text := msgspec.json.encode(History(self.task, attempts))) > _PROGRESS_BYTES:
+        while len(text := msgspec.json.encode(History(self.task, attempts))) > PROGRESS_BYTES:
             if characters:
                 characters = characters * 3 // 4
                 attempts = [

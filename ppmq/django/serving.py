@@ -54,7 +54,7 @@ class DjangoApplication(TaskApplication):
         if name not in self._runners and (task := declarations.find(name)):
 
             def run(invocation: Invocation, is_stopped: Callable[[], object]) -> Success:
-                if not ((job := current_job.get()) and job.call_id):
+                if not ((job := current_job.get()) and job._call_id):
                     raise Reject("the message is not a call")
                 with connections.as_in_a_request():
                     attempt = Attempt(self._backend, task, job, invocation)

@@ -23,7 +23,6 @@ from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.errors import Closed
 from ppmq.client.events import Event, LoggedMessage, Position, Since
 from ppmq.client.messages import (
-    Duration,
     FrameOptions,
     Identity,
     Options,
@@ -33,8 +32,8 @@ from ppmq.client.messages import (
     ScheduleOptions,
     StoredMessage,
     split_options,
-    wait_seconds,
 )
+from ppmq.client.times import Duration, wait_seconds
 from ppmq.protocol.errors import Error
 
 Check = Callable[[str], Awaitable[bool | None] | bool | None]

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from ppmq.client.core.channel import Channel, Steps, Wait
 from ppmq.client.core.forks import after_fork, notice_fork
-from ppmq.client.endpoint import keep_alive
+from ppmq.client.sockets import keep_alive
 from ppmq.protocol.errors import Error
 
 T = TypeVar("T")

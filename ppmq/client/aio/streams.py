@@ -10,7 +10,7 @@ from ppmq.client.aio.driver import AsyncioDriver
 from ppmq.client.core.deliveries import DeliveredMessage, Deliveries
 from ppmq.client.core.server_streams import ServerStream
 from ppmq.client.errors import Closed
-from ppmq.client.messages import Duration, wait_seconds
+from ppmq.client.times import Duration, wait_seconds
 
 T = TypeVar("T")
 BeforeStart = Callable[[], Coroutine[None, None, None]]

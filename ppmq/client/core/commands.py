@@ -19,10 +19,10 @@ from ppmq.client.messages import (
     ScheduleOptions,
     StoredMessage,
     Versioned,
-    duration_text,
     is_versioned,
     split_options,
 )
+from ppmq.client.times import duration_text
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import VERSIONED_COMMANDS, Ack
 

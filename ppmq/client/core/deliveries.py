@@ -13,7 +13,8 @@ from ppmq.client.core.channel import Channel, Reply, Steps, Wait
 from ppmq.client.core.inbox import Delivery, Inbox, MessageRef, Origin
 from ppmq.client.core.server_streams import ServerStream
 from ppmq.client.errors import Closed
-from ppmq.client.messages import Duration, Fields, StoredMessage, duration_text
+from ppmq.client.messages import Fields, StoredMessage
+from ppmq.client.times import Duration, duration_text
 from ppmq.protocol.errors import Code, Error, Refused, quoted
 from ppmq.protocol.limits import ASSURED_ACKS
 

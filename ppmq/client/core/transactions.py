@@ -11,7 +11,8 @@ from ppmq.client.core.channel import Channel, Reply, Steps, log
 from ppmq.client.core.commands import request, unique_name
 from ppmq.client.core.server_streams import QueuedServerStream
 from ppmq.client.errors import Closed
-from ppmq.client.messages import Duration, Outgoing, Versioned, duration_text
+from ppmq.client.messages import Outgoing, Versioned
+from ppmq.client.times import Duration, duration_text
 from ppmq.protocol.errors import Code, Error, Refused
 
 C = TypeVar("C")

@@ -10,9 +10,10 @@ from msgspec import ValidationError, convert, json
 
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.errors import Closed
-from ppmq.client.messages import Duration, Fields, Options, Outgoing, Payload, StoredMessage, seconds
+from ppmq.client.messages import Fields, Options, Outgoing, Payload, StoredMessage
 from ppmq.client.outbox.relay import OutboxRelay
 from ppmq.client.outbox.spool import Entry, Spool, fork_lock, interrupts_use
+from ppmq.client.times import Duration, seconds
 from ppmq.protocol import frames
 from ppmq.protocol.addresses import check_name, check_route_key
 from ppmq.protocol.errors import Code, Refused, quoted

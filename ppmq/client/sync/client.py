@@ -21,7 +21,6 @@ from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
 from ppmq.client.errors import Closed
 from ppmq.client.events import Event, LoggedMessage, Position, Since
 from ppmq.client.messages import (
-    Duration,
     FrameOptions,
     Identity,
     Options,
@@ -31,10 +30,10 @@ from ppmq.client.messages import (
     ScheduleOptions,
     StoredMessage,
     split_options,
-    wait_seconds,
 )
 from ppmq.client.sync.driver import ThreadDriver
 from ppmq.client.sync.streams import Stream, Subscription
+from ppmq.client.times import Duration, wait_seconds
 from ppmq.protocol.errors import Code, Error, Refused
 
 Check = Callable[[str], bool | None]

@@ -17,7 +17,8 @@ from typing import NoReturn, TypeVar
 
 from ppmq.client.core.channel import Call, Channel, Reply, Steps, Wait
 from ppmq.client.core.forks import after_fork, notice_fork
-from ppmq.client.endpoint import Endpoint, has_tls, keep_alive
+from ppmq.client.endpoint import has_tls
+from ppmq.client.sockets import dial, would_block_errors
 from ppmq.protocol.errors import Error
 
 T = TypeVar("T")
@@ -35,12 +36,8 @@ class ThreadDriver:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
+        self._would_block = would_block_errors(channel.endpoints)
         self._has_tls = any(map(has_tls, channel.endpoints))
-        if self._has_tls:
-            import ssl
-
-            self._would_block += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
         self._reset()
         _drivers.add(self)
 
@@ -326,24 +323,6 @@ def _hang_up(connection: socket.socket) -> None:
     """Shut the socket down, so that the thread reads the end of the stream."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-def dial(endpoint: Endpoint, seconds: float) -> socket.socket:
-    remote, context = endpoint.host_and_port(), endpoint.tls_context()
-    connection = socket.create_connection(remote, seconds) if remote else socket.socket(socket.AF_UNIX)
-    try:
-        if remote:
-            keep_alive(connection)
-            if context:
-                connection = context.wrap_socket(connection, server_hostname=remote[0])
-        else:
-            connection.settimeout(seconds)
-            connection.connect(endpoint.address)
-        connection.setblocking(False)
-    except OSError:
-        connection.close()
-        raise
-    return connection
 
 
 _drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()

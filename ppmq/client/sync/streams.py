@@ -11,8 +11,8 @@ from typing import Any, Generic, Self, TypeVar
 from ppmq.client.core.deliveries import DeliveredMessage, Deliveries
 from ppmq.client.core.server_streams import ServerStream, server_stream_of
 from ppmq.client.errors import Closed
-from ppmq.client.messages import Duration, wait_seconds
 from ppmq.client.sync.driver import ThreadDriver
+from ppmq.client.times import Duration, wait_seconds
 
 T = TypeVar("T")
 

@@ -7,9 +7,10 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from msgspec import DecodeError, Struct, convert, field, json
 
 from ppmq.client.core.channel import Reply
-from ppmq.client.messages import Duration, Fields, instant_of, wait_seconds
+from ppmq.client.messages import Fields
 from ppmq.client.tasks.connection import ENDED, Connection
 from ppmq.client.tasks.encoding import Signature, decode_result
+from ppmq.client.times import Duration, instant_of, wait_seconds
 from ppmq.protocol.errors import Code, Error, Refused, quoted
 
 R_co = TypeVar("R_co", covariant=True)

@@ -11,6 +11,7 @@ from time import monotonic
 
 from msgspec import json
 
+from ppmq.client.aio.waiting import wait_for_event
 from ppmq.client.core.channel import Call, Channel, Reply
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.sync.driver import ThreadDriver
@@ -133,7 +134,7 @@ class Connection:
             call = channel.submit(frame, repeatable=True, on_done=lambda _: wake())
             self._driver.pump()
         try:
-            await _wait_for(answered, channel.timeout)
+            await wait_for_event(answered, channel.timeout)
         finally:
             with self._driver.lock:
                 channel.withdraw(call)
@@ -154,7 +155,7 @@ class Connection:
         changed, began = asyncio.Event(), monotonic()
         with self._waiting(call_id, _waker(changed)) as wait:
             while (seconds := wait.seconds_left(began, timeout)) != 0:
-                await _wait_for(changed, seconds)
+                await wait_for_event(changed, seconds)
                 changed.clear()
             return wait.outcome()
 
@@ -180,12 +181,6 @@ def _waker(event: asyncio.Event) -> Callable[[], None]:
             set_soon()
 
     return wake
-
-
-async def _wait_for(event: asyncio.Event, seconds: float | None) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
 
 
 def _explained(error: Error) -> Error:

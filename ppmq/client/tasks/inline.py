@@ -8,9 +8,10 @@ from typing import Any
 from ppmq.client.core import commands
 from ppmq.client.core.channel import Channel, Reply
 from ppmq.client.core.deliveries import Deliveries
-from ppmq.client.messages import StoredMessage, duration_text
+from ppmq.client.messages import StoredMessage
 from ppmq.client.sync.driver import ThreadDriver
 from ppmq.client.tasks.registry import Tasks
+from ppmq.client.times import duration_text
 from ppmq.client.worker.calls import Calls
 from ppmq.client.worker.hooks import Hooks
 from ppmq.client.worker.job import Job

@@ -7,25 +7,23 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ppmq.client.core.channel import Reply
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
-from ppmq.client.messages import Duration, wait_seconds
 from ppmq.client.tasks.call import TaskCall
 from ppmq.client.tasks.connection import Connection
 from ppmq.client.tasks.encoding import Signature, to_json
 from ppmq.client.tasks.periodic import Schedules, schedule_of
 from ppmq.client.tasks.serving import TaskApplication, current_job
 from ppmq.client.tasks.task import Task, TaskOptions
+from ppmq.client.times import Duration, wait_seconds
 from ppmq.client.worker.application import Servable, WorkerConfig, memory_bytes
 from ppmq.client.worker.hooks import Hooks, all_hooks
 from ppmq.client.worker.job import Job
 from ppmq.client.worker.process import progress
+from ppmq.client.worker.process.progress import PROGRESS_BYTES
 from ppmq.protocol.addresses import check_name
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.limits import Limits
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_PROGRESS_BYTES = Limits().key_bytes
 
 
 class Decorator(Protocol):
@@ -120,9 +118,9 @@ class Tasks(Servable):
 
     def report(self, value: object) -> None:
         """Inside a task, make this small value the `progress` of its call. Elsewhere it has no effect."""
-        if len(text := bytes(to_json(value, "the progress"))) > _PROGRESS_BYTES:
+        if len(text := bytes(to_json(value, "the progress"))) > PROGRESS_BYTES:
             raise Refused(
-                Code.TOO_LARGE, f"the progress has {len(text)} bytes; the limit is {_PROGRESS_BYTES}"
+                Code.TOO_LARGE, f"the progress has {len(text)} bytes; the limit is {PROGRESS_BYTES}"
             )
         progress.report(text.decode())
 

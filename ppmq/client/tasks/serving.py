@@ -125,7 +125,7 @@ async def _finish(
 def _results(task: Task[..., Any], job: Job, value: object) -> dict[str, str]:
     """A tick is no call, so nobody gets its result."""
     try:
-        return {job.call_id: task._signature.encode_result(value)} if job.call_id else {}
+        return {job._call_id: task._signature.encode_result(value)} if job._call_id else {}
     except Refused as refusal:
         _reject(refusal)
 

@@ -9,11 +9,11 @@ from datetime import datetime
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, overload
 
 from ppmq.client.core.channel import Reply
-from ppmq.client.messages import Duration, duration_text, instant_text, seconds
 from ppmq.client.tasks import tracing
 from ppmq.client.tasks.call import TaskCall, TaskQueue
 from ppmq.client.tasks.encoding import Request, Signature, encode
-from ppmq.client.worker.application import Plan, RetryFunction
+from ppmq.client.times import Duration, duration_text, instant_text, seconds
+from ppmq.client.worker.application import Plan, RetryFunction, check_retry
 from ppmq.protocol.errors import Code, Refused, quoted
 
 P = ParamSpec("P")
@@ -137,8 +137,7 @@ def check_options(
         raise _invalid(f"max_attempts is {quoted(max_attempts)}; it must be a whole number from 1 up")
     if any(span is not None and not seconds(span) for span in (timeout, result_ttl)):
         raise _invalid("timeout and result_ttl must be more than 0, or be left out")
-    if retry is not None and not callable(retry):
-        raise _invalid("retry must be a function of the attempt, such as lambda attempt: 2**attempt")
+    check_retry(retry)
 
 
 def _given(**fields: object) -> Reply:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ppmq.client.core.channel import Channel, Reply
 from ppmq.client.endpoint import Endpoint
-from ppmq.client.messages import Duration, duration_text
+from ppmq.client.times import Duration, duration_text
 from ppmq.client.worker.claims import Idempotent
 from ppmq.client.worker.hooks import Hooks
 from ppmq.client.worker.job import Job, sendable_seconds
@@ -43,6 +43,13 @@ class WorkerConfig:
         for name, count in counts.items():
             if (count is not None or name == "concurrency") and (not isinstance(count, int) or count < 1):
                 raise Refused(Code.INVALID, f"{name} is {quoted(count)}; it must be a whole number from 1 up")
+
+
+def check_retry(retry: RetryFunction | None) -> None:
+    if retry is not None and not callable(retry):
+        raise Refused(
+            Code.INVALID, "retry must be a function of the attempt, such as lambda attempt: 2**attempt"
+        )
 
 
 def memory_bytes(size: int | str | None) -> int | None:

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 
+from ppmq.client.aio.waiting import wait_for_event
 from ppmq.client.core.commands import unique_name
-from ppmq.client.messages import seconds
+from ppmq.client.times import seconds
 from ppmq.client.worker.claims import Claims, DaemonClaims, State, StoredClaims
 from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.client.worker.job import Job
 from ppmq.client.worker.launch import Launcher
 from ppmq.client.worker.logs import describe_job, log, log_failure
 from ppmq.client.worker.outcomes import Failed, Outcome, Returned
-from ppmq.client.worker.process.child import Call
+from ppmq.client.worker.process.child import ChildCall
 from ppmq.protocol.errors import Error, Refused
 
 _FINISH_PAUSE_SECONDS = 1.0
@@ -31,7 +32,7 @@ class Attempts:
             self._renew_seconds = seconds(settings.lease) / 3
         self.is_stopping = False
 
-    async def make(self, job: Job, call: Call, is_async: bool) -> Outcome | None:
+    async def make(self, job: Job, call: ChildCall, is_async: bool) -> Outcome | None:
         """Make one attempt. Return None if the job's id cannot be claimed now, which counts as no attempt."""
         if (claims := self._claims) is None:
             return await self._run(call, is_async)
@@ -60,7 +61,7 @@ class Attempts:
     async def report(self, job: Job, failure: Failed, is_async: bool) -> None:
         """Have a child log a failure and tell the hooks, so that they cannot hold up the supervisor."""
         with contextlib.suppress(Error):
-            call = Call("report", (job, failure), _REPORT_SECONDS)
+            call = ChildCall("report", (job, failure), _REPORT_SECONDS)
             if isinstance(await self._pool.run(call, is_async), Returned):
                 return
         log_failure(job, failure, failure.as_error())
@@ -70,7 +71,7 @@ class Attempts:
         if self._claims:
             await self._claims.close()
 
-    async def _run(self, call: Call, is_async: bool) -> Outcome:
+    async def _run(self, call: ChildCall, is_async: bool) -> Outcome:
         outcome = await self._pool.run(call, is_async)
         if isinstance(outcome, Failed) and outcome.not_an_attempt_reason == "lost output":
             return await self._pool.run(call, is_async)  # The output is now discarded.
@@ -84,11 +85,7 @@ class Attempts:
             return None
 
     async def _renew(self, claims: Claims, job: Job, holder: str, ended: asyncio.Event) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._renew_seconds):
-                    await ended.wait()
-                    return
+        while not await wait_for_event(ended, self._renew_seconds):
             if await self._acquire(claims, job, holder) in ("busy", "done"):
                 log.warning("the lease of %s ran out, and another worker took its id", describe_job(job))
                 return

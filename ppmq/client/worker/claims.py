@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ppmq.client.messages import Duration, duration_text, seconds
+from ppmq.client.times import Duration, duration_text, seconds
 from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.client.worker.job import Job, sendable_seconds
 from ppmq.client.worker.outcomes import Failed
-from ppmq.client.worker.process.child import Call
+from ppmq.client.worker.process.child import ChildCall
 from ppmq.client.worker.process.pool import Pool
 from ppmq.protocol.errors import Code, Error, Refused
 
@@ -118,7 +118,7 @@ class StoredClaims:
 
     async def _call(self, method: str, *arguments: object) -> object:
         async with self._lock:
-            outcome = await self._pool.run(Call("use_store", (method, *arguments), _STORE_SECONDS))
+            outcome = await self._pool.run(ChildCall("use_store", (method, *arguments), _STORE_SECONDS))
         if isinstance(outcome, Failed):
             raise Error(f"the store's {method} failed: {outcome.summary}")
         return outcome.value

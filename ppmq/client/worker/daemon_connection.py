@@ -63,6 +63,6 @@ class ProgressRelay:
             self._send()
 
     def _send(self) -> None:
-        if self._unsent is not None and self._job.call_id and self._daemon.channel.ready:
+        if self._unsent is not None and self._job._call_id and self._daemon.channel.ready:
             job, text, self._unsent = self._job, self._unsent, None
-            self._daemon.send(command="PROGRESS", topic=job.topic, call=job.call_id, payload=text)
+            self._daemon.send(command="PROGRESS", topic=job.topic, call=job._call_id, payload=text)

@@ -8,8 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, TypeVar
 
 from ppmq.client.endpoint import Endpoint, StrPath, find_endpoint
-from ppmq.client.messages import Duration, seconds
-from ppmq.client.worker.application import Application, RetryFunction, Servable, WorkerConfig, memory_bytes
+from ppmq.client.times import Duration, seconds
+from ppmq.client.worker.application import (
+    Application,
+    RetryFunction,
+    Servable,
+    WorkerConfig,
+    check_retry,
+    memory_bytes,
+)
 from ppmq.client.worker.claims import Idempotent
 from ppmq.client.worker.hooks import Hooks, all_hooks
 from ppmq.client.worker.job import Job
@@ -51,8 +58,7 @@ class Worker:
             raise _invalid('a worker needs names, as in @ppmq.Worker("topic", "subscriber")')
         if timeout is not None and not seconds(timeout):
             raise _invalid("a timeout of 0 would stop every handler; for no limit, leave it out")
-        if retry is not None and not callable(retry):
-            raise _invalid("retry must be a function of the attempt, such as lambda attempt: 2**attempt")
+        check_retry(retry)
         if not isinstance(idempotent, bool | Idempotent):
             raise _invalid("idempotent must be True, False or a ppmq.Idempotent")
         self._config = WorkerConfig(

@@ -4,7 +4,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from typing import Self
 
-from ppmq.client.messages import Duration, Payload, StoredMessage, duration_text, seconds
+from ppmq.client.messages import Payload, StoredMessage
+from ppmq.client.times import Duration, duration_text, seconds
 from ppmq.protocol.errors import Error
 
 
@@ -26,7 +27,7 @@ class Job:
     tags: dict[str, str] = field(default_factory=dict, repr=False)
     idempotency_key: str | None = field(default=None, repr=False)
     order_key: str | None = field(default=None, repr=False)
-    call_id: str | None = None
+    _call_id: str | None = field(default=None, repr=False)  # This is set if the job is a task's call.
 
     @classmethod
     def _of(cls, message: StoredMessage, subscriber: str, epoch: str) -> Self:
@@ -44,7 +45,7 @@ class Job:
             tags=message.tags,
             idempotency_key=message.idempotency_key,
             order_key=message.order_key,
-            call_id=message._fields.call,
+            _call_id=message._fields.call,
         )
 
     @property
@@ -55,7 +56,7 @@ class Job:
     @property
     def id(self) -> str:
         """The id is the same in each attempt: the call's, the idempotency key, or topic, epoch and offset."""
-        return self.call_id or self.idempotency_key or f"{self.topic}:{self.epoch}:{self.offset}"
+        return self._call_id or self.idempotency_key or f"{self.topic}:{self.epoch}:{self.offset}"
 
 
 def sendable_seconds(duration: Duration) -> float:

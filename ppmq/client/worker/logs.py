@@ -40,7 +40,7 @@ def print_by_default() -> None:
 
 def describe_job(job: Job) -> str:
     """Name a job for the log. Its key is left out, because that is often the payload."""
-    call = f" (call {quoted(job.call_id)})" if job.call_id else ""
+    call = f" (call {quoted(job._call_id)})" if job._call_id else ""
     return f"message {job.offset} of {job.topic!r}{call}"
 
 

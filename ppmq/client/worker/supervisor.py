@@ -1,7 +1,6 @@
 """The supervisor follows each message from delivery to ack. Of the program's code it runs only `retry`."""
 
 import asyncio
-import contextlib
 import math
 import os
 import signal
@@ -11,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ppmq.client.core import channel
+from ppmq.client.aio.waiting import wait_for_event
+from ppmq.client.core.channel import Call
+from ppmq.client.core.inbox import MessageRef
 from ppmq.client.endpoint import Endpoint
 from ppmq.client.worker import logs
 from ppmq.client.worker.application import Plan
@@ -20,14 +21,14 @@ from ppmq.client.worker.daemon_connection import DaemonConnection, ProgressRelay
 from ppmq.client.worker.intake.activation import ActivationSource, activated_listener
 from ppmq.client.worker.intake.deadlines import Deadlines
 from ppmq.client.worker.intake.read_ahead import ReadAhead
-from ppmq.client.worker.intake.settlements import MessageRef, Settlement, Settlements, ref_of
+from ppmq.client.worker.intake.settlements import Settlement, Settlements, ref_of
 from ppmq.client.worker.intake.sources import JobSource, SubscriptionSource
 from ppmq.client.worker.job import Job
 from ppmq.client.worker.launch import Launcher
 from ppmq.client.worker.logs import log
 from ppmq.client.worker.outcomes import Failed, Outcome, Returned
 from ppmq.client.worker.process import output, signals
-from ppmq.client.worker.process.child import Call, reap_all
+from ppmq.client.worker.process.child import ChildCall, reap_all
 from ppmq.protocol.errors import Error
 
 _ACTIVATED_IDLE_SECONDS = 60.0
@@ -43,7 +44,7 @@ _CANCELLED = Failed("cancelled", "cancelled", is_reported=True)
 class _Held:
     job: Job
     connection: object | None  # This is None while the job is not in flight here, as after a lost connection.
-    call: Call | None = None  # This is set while the job runs.
+    call: ChildCall | None = None  # This is set while the job runs.
     busy_seconds: float = 0.0  # While its id is busy, it waits this long between tries.
     has_waited: bool = False  # It was already waiting for a child at the last tick of the read-ahead.
 
@@ -66,9 +67,8 @@ class Supervisor:
             self._source = ActivationSource(self._daemon, config.topics, self, listener)
             idle_seconds = _ACTIVATED_IDLE_SECONDS if idle_seconds is None else idle_seconds
         else:
-            in_order = (
-                None if config.idempotent else config.concurrency
-            )  # A job whose id is busy lets others pass.
+            # An idempotent worker does not begin jobs in order, since one whose id is busy lets others pass.
+            in_order = None if config.idempotent else config.concurrency
             self._source = SubscriptionSource(self._daemon, config.topics, self, in_order)
         self._idle_seconds = idle_seconds
         self._attempts_left = math.inf if count is None else count
@@ -143,11 +143,11 @@ class Supervisor:
             self._lose(held)
 
     def _ask_if_cancelled(self, job: Job) -> None:
-        if job.call_id and self._daemon.channel.ready:
-            frame = {"command": "CALL", "topic": job.topic, "call": job.call_id}
+        if job._call_id and self._daemon.channel.ready:
+            frame = {"command": "CALL", "topic": job.topic, "call": job._call_id}
             self._daemon.channel.submit(frame, False, partial(self._cancel_if_told, ref_of(job)))
 
-    def _cancel_if_told(self, ref: MessageRef, asked: channel.Call) -> None:
+    def _cancel_if_told(self, ref: MessageRef, asked: Call) -> None:
         if asked.reply and asked.reply["state"] == "cancelled":
             self.cancel(*ref)
 
@@ -198,10 +198,7 @@ class Supervisor:
 
     async def _next_change(self, within_seconds: float | None) -> bool:
         self._changed.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(within_seconds):
-                await self._changed.wait()
-        return self._changed.is_set()
+        return await wait_for_event(self._changed, within_seconds)
 
     async def _requeue_unacked(self) -> None:
         try:
@@ -274,7 +271,9 @@ class Supervisor:
     async def _try(self, held: _Held) -> None:
         job, plan = held.job, self._application.plan(held.job)
         relay = ProgressRelay(self._daemon, job)
-        held.call = Call("run", (job, self._application.result_limit_bytes), plan.timeout_seconds, relay.take)
+        held.call = ChildCall(
+            "run", (job, self._application.result_limit_bytes), plan.timeout_seconds, relay.take
+        )
         self._running += 1
         self._attempts_left -= 1
         if not self._attempts_left:

@@ -62,9 +62,8 @@ class ActivationSource(JobSource):
         waits in systemd's socket for the worker's next run.
         """
         asyncio.get_running_loop().remove_reader(self._listener)
-        connections = [
-            connection.dup() for connection in self._connections
-        ]  # These copies stay open after the reading tasks have ended.
+        # These copies stay open after the reading tasks have ended.
+        connections = [connection.dup() for connection in self._connections]
         try:
             for connection in connections:
                 connection.shutdown(socket.SHUT_RD)

@@ -1,10 +1,10 @@
 """This keeps the ack timers of one topic's messages from running out while the worker holds them."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterable
 from time import monotonic
 
+from ppmq.client.aio.waiting import wait_for_event
 from ppmq.client.core.channel import Reply
 from ppmq.client.errors import Unavailable
 from ppmq.client.worker.daemon_connection import DaemonConnection
@@ -43,9 +43,7 @@ class Deadlines:
         """Extend the timers regularly, and soon after each arrival, as AckRetry may have changed."""
         pause_seconds = _LONGEST_SECONDS
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause_seconds if self._offsets else None):
-                    await self._arrived.wait()
+            await wait_for_event(self._arrived, pause_seconds if self._offsets else None)
             arrived_by = monotonic()
             if self._arrived.is_set():
                 self._arrived.clear()

@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 from ppmq.client.core.channel import Call, Reply
+from ppmq.client.core.inbox import MessageRef
 from ppmq.client.worker.daemon_connection import DaemonConnection
 from ppmq.client.worker.job import Job
 from ppmq.client.worker.logs import log
@@ -13,8 +14,6 @@ from ppmq.protocol.errors import Code, Refused
 _MOST_UNSENT = 10_000
 _LINGER_SECONDS = 0.005
 _SHARED_FRAME_CHARACTERS = 4096  # An ack with more in its fields than this shares no frame with later ones.
-
-MessageRef = tuple[str, str, int]  # These are the topic, the epoch and the offset.
 
 
 class Settlement(NamedTuple):

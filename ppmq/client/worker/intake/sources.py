@@ -10,9 +10,9 @@ from msgspec import Struct, json
 
 from ppmq.client.core.channel import Call, Reply, Steps, Wait
 from ppmq.client.core.commands import unique_name
+from ppmq.client.core.inbox import MessageRef
 from ppmq.client.messages import Fields, StoredMessage
 from ppmq.client.worker.daemon_connection import DaemonConnection
-from ppmq.client.worker.intake.settlements import MessageRef
 from ppmq.client.worker.job import Job
 from ppmq.protocol.errors import Error
 from ppmq.protocol.limits import MOST_RUNNING

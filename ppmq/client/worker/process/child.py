@@ -32,7 +32,7 @@ class Process(NamedTuple):
     trial_seconds: float | None
 
 
-class Call:
+class ChildCall:
     """A call names a method of `Calls` for a child to run."""
 
     __slots__ = (
@@ -75,8 +75,10 @@ class Child:
     def __init__(self, process: Process, is_async: bool, max_calls: int | None) -> None:
         self.process, self._is_async, self._max_calls = process, is_async, max_calls
         self._loop = asyncio.get_running_loop()
-        self._calls: dict[int, Call] = {}
-        self._lingering: list[Call] = []  # These were cancelled, and their work may go on until the kill.
+        self._calls: dict[int, ChildCall] = {}
+        self._lingering: list[
+            ChildCall
+        ] = []  # These were cancelled, and their work may go on until the kill.
         self._last_number = 0
         self.takes_calls = True
         self._is_killed = self._is_exiting = False
@@ -89,7 +91,7 @@ class Child:
         if process.trial_seconds:
             self._loop.call_later(process.trial_seconds, self._kill_unless, self.started)
 
-    async def run(self, call: Call) -> Outcome | None:
+    async def run(self, call: ChildCall) -> Outcome | None:
         """Make a call. Return None if the process ended and something else may have been the cause."""
         self._last_number += 1
         call.child, call.number, call.stopped = self, self._last_number, None
@@ -108,7 +110,7 @@ class Child:
         finally:
             timer.cancel()
 
-    def stop(self, call: Call, outcome: Failed) -> None:
+    def stop(self, call: ChildCall, outcome: Failed) -> None:
         if call.stopped or self._calls.get(call.number) is not call:
             return
         call.stopped = outcome
@@ -147,7 +149,7 @@ class Child:
             _answer(call, call.cancellation or self._blame(call, status))
         self._calls.clear()
 
-    def _blame(self, call: Call, status: int | None) -> Failed | None:
+    def _blame(self, call: ChildCall, status: int | None) -> Failed | None:
         if len(self._calls) > 1 or self._lingering:
             return None
         crash = call.stopped or failed(f"the handler's process {self.ended.result()}")
@@ -155,7 +157,7 @@ class Child:
             return crash._replace(not_an_attempt_reason="lost output")
         return crash._replace(not_an_attempt_reason="terminated") if status == -signal.SIGTERM else crash
 
-    def _time_out(self, call: Call) -> None:
+    def _time_out(self, call: ChildCall) -> None:
         self.stop(call, failed(f"{TIMED_OUT} {call.timeout_seconds:g} s")._replace(is_timeout=True))
 
     def _on_answer(self, answer: tuple[int, Outcome | Progress, bool]) -> None:
@@ -182,7 +184,7 @@ class Child:
         if not (self.takes_calls or self._calls):
             self.close()
 
-    def _linger(self, call: Call) -> None:
+    def _linger(self, call: ChildCall) -> None:
         """Keep the call's outcome back until the process is dead, so that its retry runs alone."""
         self.takes_calls = False
         self._lingering.append(call)
@@ -238,7 +240,7 @@ def reap_all() -> None:
                 os.waitpid(exited.si_pid, 0)
 
 
-def _answer(call: Call, outcome: Outcome | None) -> None:
+def _answer(call: ChildCall, outcome: Outcome | None) -> None:
     call.child = None
     if not call.answer.done():  # It is cancelled if the worker is being killed.
         call.answer.set_result(outcome)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from ppmq.client.worker.outcomes import Failed, Outcome
-from ppmq.client.worker.process.child import Call, Child, Process
+from ppmq.client.worker.process.child import Child, ChildCall, Process
 from ppmq.protocol.errors import Error
 
 
@@ -21,7 +21,7 @@ class Pool:
         self._shared: Child | None = None
         self._solo_retry_lock = asyncio.Lock()
 
-    async def run(self, call: Call, is_async: bool = False) -> Outcome:
+    async def run(self, call: ChildCall, is_async: bool = False) -> Outcome:
         """Make the call. Raise an Error if no child can be started, which is no fault of the call's."""
         if not is_async:
             child = await self._idle_child()
@@ -41,7 +41,7 @@ class Pool:
             child.close()
         await asyncio.gather(*(child.ended for child in self._children))
 
-    async def _run_shared(self, call: Call) -> Outcome | None:
+    async def _run_shared(self, call: ChildCall) -> Outcome | None:
         while True:
             if not (self._shared and self._shared.takes_calls):
                 self._shared = self._start(is_async=True)

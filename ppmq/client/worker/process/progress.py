@@ -5,6 +5,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from ppmq.protocol.limits import Limits
+
+PROGRESS_BYTES = Limits().key_bytes  # The daemon takes a report of up to this size by default.
+
 Send = Callable[[str], object]
 
 

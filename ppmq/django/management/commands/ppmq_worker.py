@@ -9,7 +9,7 @@ from typing import Any, get_args
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 
-from ppmq.client.messages import seconds
+from ppmq.client.times import seconds
 from ppmq.client.worker.application import memory_bytes
 from ppmq.client.worker.launch import Launcher, Start
 from ppmq.client.worker.process import signals
