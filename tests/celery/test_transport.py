@@ -1,5 +1,6 @@
 """The transport as kombu's own producers and consumers use it."""
 
+import ctypes
 import os
 import time
 from datetime import UTC, datetime, timedelta
@@ -272,12 +273,13 @@ def test_a_prefix_keeps_applications_apart(shared, name):
     assert (bodies(first, queue), bodies(second, queue)) == ([1], [])
 
 
-def test_a_forked_child_has_its_own_connection_and_leaves_its_parents_alone(shared, name):
+@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["by Python", "by C"])
+def test_a_forked_child_has_its_own_connection_and_leaves_its_parents_alone(shared, name, fork):
     connection, queue = shared.connect(), Queue(name)
     _, messages = consume(connection, queue)
     send(connection, "before", queue)
     drain(connection, 1)
-    if not (child := os.fork()):
+    if not (child := fork()):
         try:
             send(connection, "from the child", queue)
             connection.close()
