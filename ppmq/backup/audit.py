@@ -1,4 +1,4 @@
-"""What the checks of one store share. Whatever grows with the store is on disk, in `scratch`."""
+"""The checks of one store share an `Audit`. What grows with the store is kept on disk, in `scratch`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -84,7 +84,7 @@ class Audit:
         self.scratch.add([(key, value)])
 
     def compare(self, prefix: bytes, what: str, name: Callable[[bytes], str]) -> int:
-        """Hold a range against what was expected of it, and return how many pairs it has."""
+        """Compare a range of keys with what the checks expected there, and return how many pairs it has."""
         wanted = (
             (key[len(prefix) :], 0, value) for key, value in self.scratch.items(prefix, keys.end(prefix))
         )

@@ -1,4 +1,7 @@
-"""Fills an empty store from a backup. The store's format version comes last, so no part opens as a whole."""
+"""Fills an empty store from a backup.
+
+The format version is written last, so that a half-restored store cannot be opened.
+"""
 
 from msgspec import msgpack
 

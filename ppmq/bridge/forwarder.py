@@ -38,7 +38,7 @@ class Forwarder:
         self._label = label
         source.on_message, target.on_puback = self._take, self._answered
         self._pending: deque[_Pending] = deque()  # The source awaits a PUBACK for these.
-        self._sent: dict[int, _Pending] = {}  # By packet id, the target has yet to answer these.
+        self._sent: dict[int, _Pending] = {}  # The target has yet to answer these. The keys are packet ids.
         self._retry_s = 0.0
         self.held_back: str | None = None  # While the target has no room, this is what it said.
         self.refused = 0

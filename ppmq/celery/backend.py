@@ -31,7 +31,7 @@ Stored = str | bytes
 
 
 class _Watched(threading.local):
-    """While a thread waits, this has the values that it watches, so that Celery's own looks ask nobody."""
+    """While a thread waits, this has the values that it watches, so that Celery can read them locally."""
 
     def __init__(self) -> None:
         self.values: dict[str, Stored | None] = {}

@@ -20,7 +20,7 @@ class Chord:
         )
         self._ttl_seconds = ttl_seconds and max(ttl_seconds, _LEAST_TTL_SECONDS)
         self._stored: list[Fields] = []
-        self.run = ""  # Once it is complete, this tells it from another run with the same ids.
+        self.run = ""  # Once the chord is complete, this tells this run of it from another with the same ids.
 
     def set_size(self, size: int) -> None:
         """Celery calls this before it sends the header's last task, and again for each group within it.

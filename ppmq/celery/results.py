@@ -18,7 +18,8 @@ from ppmq.protocol.errors import Error
 from ppmq.protocol.frames import Message
 
 TOPIC = "celery.results"
-# This goes first wherever first use would make the topic, and give it a holding queue that nobody empties.
+# This frame goes before each other. Otherwise first use would make the topic with a holding queue, which
+# nobody empties.
 _OPEN = {"command": "OPEN", "topic": TOPIC}
 _FRAME_KEYS = 1000
 _WATCHES = 1000  # A caller that waits for more values watches the whole topic.
@@ -38,7 +39,8 @@ class Watcher(Link):
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         super().__init__(endpoint, timeout)
-        self._offsets: dict[str, tuple[int, str]] = {}  # By route key, this tells the last value given apart.
+        # By route key, this has the offset and the key of the last value that was returned.
+        self._offsets: dict[str, tuple[int, str]] = {}
         self._keys: frozenset[str] = frozenset()
         self._changes: deque[Fields] = deque()
         self._is_current = False  # It has missed no change since it last read the values.

@@ -30,7 +30,11 @@ class Subscription:
         self.unsettled = 0  # This counts what has come, and is neither acked nor given back.
 
     def frame(self, window: int) -> Reply:
-        """With a topic, SUBSCRIBE would bind a private queue that is gone to every exchange."""
+        """Return the SUBSCRIBE frame.
+
+        That of a private queue names no topic. If the queue were gone, naming one would make it anew, with
+        the messages of every exchange.
+        """
         address = (
             self.queue.address() if self.queue.bindings is None else {"subscriber": self.queue.subscriber}
         )
@@ -55,7 +59,7 @@ _decode_pushed = json.Decoder(_Pushed).decode
 
 
 class Stream(Link):
-    """Its loss is an error to its consumers, as the daemon takes back what they hold."""
+    """This link carries deliveries. Its consumers must hear of its loss, which requeues what they hold."""
 
     def __init__(self, endpoint: Endpoint, timeout: float, dial_seconds: float | None) -> None:
         super().__init__(endpoint, timeout, dial_seconds)
@@ -155,7 +159,7 @@ class Stream(Link):
         super().reset_after_fork()
 
     def may_redial(self) -> bool:
-        """A connection of kombu's pool may have served `inspect` long ago, and has no consumer to tell."""
+        """Only a stream without consumers may redial silently, such as a pooled one that served `inspect`."""
         return not (self._hub or any(each.handlers for each in self._subscriptions.values()))
 
     def pushed(self, line: bytes) -> None:

@@ -81,7 +81,7 @@ class Transport(base.Transport):
         return connection
 
     def verify_connection(self, connection: Connection) -> bool:
-        """One that has failed passes too, since kombu would silently replace it by one without consumers."""
+        """A failed connection passes too, or kombu would silently replace it by one without consumers."""
         return not connection.is_closed
 
     def close_connection(self, connection: Connection) -> None:

@@ -8,7 +8,7 @@ from msgspec import Meta
 FilePath = Annotated[str, Meta(title="file_path")]  # It is relative to the config file's folder.
 # It is relative to the working directory, as in ppMQ.
 WorkingPath = Annotated[str, Meta(title="working_path")]
-# It is a FilePath, unless it is a URL.
+# This is read as a FilePath, unless it is a URL.
 TableLocation = Annotated[str, Meta(title="table_location")]
 
 RateText = Annotated[str, Meta(title="rate")]  # It is checked, and kept as it was written.

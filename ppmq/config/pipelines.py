@@ -108,7 +108,8 @@ class PipelineSettings(Struct, frozen=True, rename="pascal"):
     sql: str = "SELECT * FROM messages"
     watermark: Watermark | None = None
     emit: Literal["updates", "final"] | None = None  # The default depends on the destination.
-    every_ns: Duration | None = field(default=None, name="Every")  # So does this one.
+    # The default of this one depends on the destination too.
+    every_ns: Duration | None = field(default=None, name="Every")
     time_zone: str = "UTC"
     checkpoint: FilePath | None = None  # The default is ppmq-pipelines/NAME under DataPath.
     rejects: str | None = None

@@ -168,7 +168,7 @@ class Backend(BaseTaskBackend):
 @lru_cache(maxsize=1024)
 def _sender(queue: Queue, name: str, max_attempts: int, result_ttl: Duration | None) -> Task[..., Any]:
     def signature(invocation: Invocation) -> None:
-        """The worker has the function, and the sender needs only its signature."""
+        """This stands in for the task's function, since enqueuing needs only its signature."""
 
     return Task(queue, signature, name=name, max_attempts=max_attempts, result_ttl=result_ttl)
 

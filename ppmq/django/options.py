@@ -57,7 +57,7 @@ class Options:
 
     @cached_property
     def tasks(self) -> Tasks:
-        """All queues use its connection. Its name is that of the subscriber, which they share too."""
+        """All queues share the connection of this `Tasks`, and its name is that of their subscriber."""
         login: dict[str, Any] = {name: getattr(self, name) for name in ("user", "password", "ca", "cert")}
         name = f"{self.prefix}django"
         return Tasks(name, self.address, config=self.config, timeout=self.daemon_timeout, **login)

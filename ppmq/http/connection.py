@@ -13,7 +13,7 @@ from ppmq.daemon.listening_clock import ClientDeadline
 from ppmq.daemon.net.layer import Data, Layer, Receiver
 from ppmq.protocol.limits import KIB
 
-_UNASKED_BYTES = 32 * KIB  # No more is read, unless a handler asks for a body.
+_UNASKED_BYTES = 32 * KIB  # No more than this is read of a request, unless its handler asks for a body.
 _HANDLER_S = 1.0  # If no handler has begun this long after the last read, no whole head of a request is left.
 _LARGE_READ = memoryview(bytearray(256 * KIB))
 _SMALL_READ = _LARGE_READ[: 4 * KIB]

@@ -12,7 +12,7 @@ from ppmq.daemon.net.layer import Layer
 from ppmq.engine.core.access import Access
 from ppmq.protocol.errors import Code, Refused, quoted
 
-# Nobody can register a name under these.
+# Nobody can register a public name under these domains.
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="ppmq", charset="UTF-8"'}
 

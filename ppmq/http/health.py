@@ -52,7 +52,8 @@ class HealthThread(asyncio.Server):
     ) -> None:
         self._daemon, self._acceptor, self._context, self._protocol = daemon, acceptor, context, protocol
         self._limits = daemon.connections.connection_limits
-        # The loop may accept a probe just before its next sync, so after a stall it leaves them all to us.
+        # The loop may accept a probe just before its next slow sync. So after a stall, this thread accepts
+        # all connections for a while.
         acceptor.stands_back = daemon.engine_loop.clock.has_stalled_lately
         self._own_loop = asyncio.SelectorEventLoop()
         self._stopping = asyncio.Event()

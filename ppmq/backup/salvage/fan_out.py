@@ -1,7 +1,7 @@
-"""Finds how far a log's messages had got on their way to its queues. The daemon does the rest.
+"""Finds how far the daemon had got in handing a log's messages to its queues, so that it can go on there.
 
-The log's state says that, unless it is lost or old. The queues then show how far they had got at least, and
-all that follows is handed to them again.
+The log's state records that, unless it is lost or out of date. In that case the queues show the least that
+was done, and all later messages are handed to them again.
 """
 
 from ppmq.backup.salvage.queues import QueueRebuild
@@ -14,11 +14,12 @@ class FanOut:
     def __init__(
         self, records: Records, queues: list[QueueRebuild], stated: tuple[int, int], is_current: bool
     ) -> None:
-        """`stated` is as `LogState.fan_out`, with the offset after the log's end if there is none."""
+        """`stated` is `LogState.fan_out`, or if that is None, has the offset after the log's end."""
         self._records = records
         self.offset, self._queue_id = stated  # The daemon goes on from here.
         self.first = self.offset  # Every queue has been offered the messages before this one.
-        # A queue has had as many offsets as it has counted messages, unless an earlier salvage added some.
+        # A queue's count of enqueued messages also shows the last offset that it was offered, unless an
+        # earlier salvage raised that count.
         reached = {q: max(q.last_held(), 0 if is_current else q.state.enqueued) for q in queues}
         held = (
             page * PAGE + index.held().bit_length() - 1
@@ -26,7 +27,8 @@ class FanOut:
             if index.held()
         )
         last = max([0, *reached.values(), *held, 0 if is_current else self._last_freed()])
-        self._reached: dict[QueueRebuild, int] = {}  # These lag within the last record that any queue has.
+        # This has the last offset that each queue got. They differ only within the last record.
+        self._reached: dict[QueueRebuild, int] = {}
         self.is_guessed = not is_current
         if last < self.offset:
             return
@@ -58,7 +60,7 @@ class FanOut:
         return next(found, range(offset, offset + 1))
 
     def _last_freed(self) -> int:
-        """Return the last offset that the daemon itself has freed, which it does only behind a fan-out."""
+        """Return the last offset that the daemon has freed, which shows that every queue was offered it."""
         records, stop, last = self._records, 1, 0
         for page, sound in records.sound.items():
             for offsets in sound:

@@ -12,14 +12,12 @@ from ppmq.engine.queue.reference import DELAYED, Reference, fresh_lane
 
 
 class GroupRebuild:
-    """A group keeps the order of its links as far as they lead from its head, and then that of publishing."""
+    """A group follows its stored links from its head. Messages that they miss follow in publish order."""
 
     def __init__(self, rebuild: Rebuild, prefix: bytes) -> None:
         self._rebuild, self._prefix = rebuild, prefix
-        self._members, self._chained = (
-            b"members" + prefix,
-            b"chained" + prefix,
-        )  # Both are in the scratch file.
+        # These are prefixes of keys in the scratch file.
+        self._members, self._chained = b"members" + prefix, b"chained" + prefix
 
     def add(self, reference: Reference, group: bytes) -> None:
         self._rebuild.scratch.add(

@@ -40,7 +40,7 @@ class Holders:
         self._lost_queue, self._is_tail_held = lost_queue, is_tail_held
         self._damaged = [queue for queue in queues if not queue.is_whole]
         self.requeued = 0
-        self.unclaimed = 0  # Some queue held this many messages that were found, and none has them now.
+        self.unclaimed = 0  # This counts the messages that were found, but whose queue could not be told.
 
     def run(self) -> None:
         """Offer the records from the last to the first, and keep those that any queue takes."""
@@ -49,16 +49,18 @@ class Holders:
             for queue in self._queues:
                 found.hold(queue.held.get(page, 0))
                 trusted.hold(queue.held.get(page, 0) if queue.is_whole else 0)
-            # If whole queues hold more than the index counts, then that may be old, and tells nothing.
+            # If the undamaged queues hold more than the index counts, the index is out of date, and every
+            # message of the page is in doubt.
             doubted = -1 if _fewer(index, trusted) else _fewer(trusted, index)
             for offsets in reversed(sound):
                 is_indexed = index.starts >> offsets.start % PAGE & 1
                 self._offer(self._records.load(offsets), found, index if is_indexed else None, doubted)
 
     def _offer(self, record: Record, found: PageIndex, index: PageIndex | None, doubted: int) -> None:
-        """`found` counts the holders that were found, and `index` those that there were.
+        """Give a record to the queues that held its messages, and keep it if any takes one.
 
-        The `doubted` messages may have had a holder besides the queues that are whole.
+        `found` counts each message's holders that the salvage found, and `index` those that the store had
+        recorded. The mask `doubted` has the messages that may have had a holder besides the undamaged queues.
         """
         page, present, held, requeued = record.first >> PAGE_BITS, mask_of(record.present()), 0, 0
         again = dict.fromkeys(self._queues, 0)
@@ -85,12 +87,13 @@ class Holders:
         on_the_way = mask_from(page, self._fan_out.first)
         version, explained = self._records.version(record.first) or 0, copy.deepcopy(found)
         for queue in self._queues:
-            # A queue's state is written with each message that it takes, so an older one has missed some.
+            # A queue's state is rewritten for each message, so a state that is older than the record may have
+            # missed some of its messages.
             lacking = doubted if not queue.is_whole or queue.version < version else 0
             if lacking := (lacking | present & self._fan_out.missed(queue, page)) & ~queue.held.get(page, 0):
                 again[queue] = queue.wanted(record, lacking)
                 explained.hold(again[queue])
-        # A queue keeps its messages when its routes change or end, so those do not tell all that it held.
+        # A queue may hold messages that its present routes do not match, if those routes have changed.
         if index:
             unexplained = present & _fewer(explained, index)
             for queue in () if lost.is_found else self._damaged:

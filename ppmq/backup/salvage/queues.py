@@ -22,16 +22,18 @@ LOST = "lost"  # This is the reason under which a queue counts what the damage h
 
 
 class QueueRebuild:
-    """Its log offers it each record, from the last to the first, so the newest version of a key wins."""
+    """This rebuilds one queue. It gets the records from last to first, so a key's newest version wins."""
 
     def __init__(self, rebuild: Rebuild, queue_id: int, routes: Sequence[str]) -> None:
         self._rebuild, self.id, self.routes, self.prefix = rebuild, queue_id, routes, keys.owned(queue_id)
         state = rebuild.load(self.prefix + keys.STATE, QueueState)
         self.state, self._timers = state or QueueState(), TimerState()
         self.version = rebuild.found.version(self.prefix + keys.STATE) or 0
-        self._plain: dict[int, dict[int, int]] = defaultdict(dict)  # These were found, by page and lane.
+        # By page and lane, these are the masks of the plain messages that were found.
+        self._plain: dict[int, dict[int, int]] = defaultdict(dict)
         self.held: dict[int, int] = defaultdict(int)  # By page, it was found to hold these offsets.
-        self.lanes: dict[tuple[int, int], int] = defaultdict(int)  # These are kept, by lane and page.
+        # By lane and page, these are the masks that go into the backup.
+        self.lanes: dict[tuple[int, int], int] = defaultdict(int)
         self._groups = GroupRebuild(rebuild, self.prefix)
         counts = self._read()
         # A queue whose lanes disagree with its counts has lost some of its keys.
@@ -93,7 +95,8 @@ class QueueRebuild:
             state.drops[LOST] = state.drops.get(LOST, 0) + state.enqueued - known
         state.enqueued = max(state.enqueued, known)
         state.lanes, state.timers, state.buffered = list(lanes.values()), self._timers, None
-        state.has_keepers = False  # No worker of the damaged store is waited for.
+        # The restored store must not wait for workers to reclaim what they were running.
+        state.has_keepers = False
         rebuild.put(self.prefix + keys.STATE, state)
         rebuild.put_raw(keys.end(self.prefix + keys.LANES))
         rebuild.keep(self.prefix + keys.RECEIVING_BACKLOG)
@@ -119,7 +122,9 @@ class QueueRebuild:
             lane, page = keys.number(key[:2]), keys.number(key[2:])
             if lane <= DELAYED and len(key) == 10 and len(stored) <= PAGE // 8:
                 mask = int.from_bytes(stored) & ~taken[page] & ~self.held[page]
-                if lane == DELAYED:  # Any other has lost its metadata, and is requeued.
+                # Only a group's follower is delayed without metadata. Any other has lost that, and is
+                # requeued.
+                if lane == DELAYED:
                     grouped = self.prefix + keys.LANES + keys.u16(GROUPED) + key[2:]
                     mask &= int.from_bytes(rebuild.found.get(grouped) or b"")
                 counts[lane] += mask.bit_count()
@@ -137,7 +142,7 @@ class QueueRebuild:
         )
 
     def _requeued(self, record: Record, mask: int) -> Iterator[Reference]:
-        """Make references as at the publish, as far as the messages themselves say how."""
+        """Make the messages' references anew, from their own priority and delay."""
         base = record.first - record.first % PAGE
         while mask:
             offset, mask = base + lowest(mask), mask & mask - 1
@@ -157,7 +162,8 @@ class QueueRebuild:
         page, bit = single(reference.position)
         if (self.lanes.get((WITH_METADATA, page), 0) | self.lanes.get((GROUPED, page), 0)) & bit:
             return False
-        if reference.behind and not record.order_key(reference.offset):  # It had another's position.
+        # Without an order key it follows nothing, so its position was another message's.
+        if reference.behind and not record.order_key(reference.offset):
             return False
         if record.deduped:
             if rebuild.has(entry := self.prefix + keys.DEDUPE + record.key(reference.offset).encode()):

@@ -16,7 +16,7 @@ _IN_FLIGHT, _AT_LEAST_ONCE = retry_lane(0), fresh_lane(1)
 
 
 class _SessionQueue(QueueRebuild):
-    """What it has in flight must be just what has a packet id. A message without one is sent anew."""
+    """A message stays in flight only if its packet id was found too. Any other is sent anew."""
 
     def __init__(self, rebuild: Rebuild, queue_id: int) -> None:
         self._window = rebuild.load(keys.owned(queue_id) + keys.WINDOW, Window) or Window()

@@ -1,4 +1,4 @@
-"""Keeps the end of a log, which its cursors, its history and a fan-out hold whole from an offset on."""
+"""Keeps the end of a log, of which its cursors, its history and an unfinished fan-out need every message."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ class Tail:
         return min(starts, default=None)
 
     def adopt_strays(self) -> None:
-        """Give a cursor to the records that nothing holds, though the daemon had not let go of them."""
+        """Make a cursor for the records that the daemon had not freed, but whose holder is lost."""
         state, start = self._state, self.start() or self._state.last_offset + 1
         first_gc, last_gc = state.gc_pages or (0, -1)
         strays = [
@@ -46,7 +46,7 @@ class Tail:
             )
 
     def keep(self) -> None:
-        """Its holders cannot pass a hole, so if there is one they get a copy."""
+        """Keep the end of the log. A cursor cannot pass a gap, so if there is one, copy it to new offsets."""
         records, state, stop = self._records, self._state, self._state.last_offset + 1
         start = min(self.start() or stop, stop)
         self._rebuild.report.messages += sum(

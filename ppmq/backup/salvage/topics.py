@@ -44,7 +44,7 @@ class TopicsRebuild:
                 rebuild.keep(keys.SUBSCRIBERS + subscriber)
 
     def _read_catalog(self) -> None:
-        """An entry from damaged bytes is better than none, if it names keys that nothing else claims."""
+        """Read the catalog. A damaged entry is used too, if no other entry claims the id that it names."""
         rebuild, taken = self._rebuild, self._taken
         for name, entry in rebuild.values(keys.TOPICS, TopicEntry):
             if _is_name(name) and entry.id not in taken:
@@ -195,7 +195,7 @@ def _is_queue(rebuild: Rebuild, prefix: bytes) -> bool:
 
 def _is_name(name: bytes) -> bool:
     try:
-        if not name.startswith(b"$"):  # The daemon's own names begin so.
+        if not name.startswith(b"$"):  # Only the daemon's own names begin with $.
             check_name("name", name.decode())
         return name.decode().isprintable() or not name.startswith(b"$")
     except ValueError:

@@ -38,6 +38,6 @@ class Heartbeat:
         if self._silences <= self._allowed_silences:
             channel.call_later(BEAT_SECONDS, self._beat)
             return
-        # The next node gets longer, as our frame may just be slow to send or to answer.
+        # The next node gets more time, as our frame may just be slow to send or to answer.
         self._allowed_silences *= 2
         channel.fail_over("it does not answer")

@@ -24,7 +24,7 @@ _LOCK_RETRY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _STALL_SECONDS, _CLOSING_SECONDS = 0.5, 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
-# After the last of these, a message waits for a daemon that knows its OrderKey or At.
+# These refusals may pass. After UNKNOWN_COMMAND, a message waits for a daemon that knows OrderKey and At.
 _TRANSIENT = (Code.QUEUE_FULL, Code.DISK_FULL, Code.UNAVAILABLE, Code.UNKNOWN_COMMAND)
 
 
@@ -191,7 +191,7 @@ def _frames(rows: list[Row]) -> Iterator[list[Row]]:
 
 
 def _is_versioned(message: bytes) -> bool:
-    """Only a message that has one of the names is decoded. It may be that of a tag."""
+    """Say whether it has OrderKey or At. A tag may have such a name too, so a match is decoded."""
     has_name = b'"OrderKey":' in message or b'"At":' in message
     return has_name and _decode_versioned(message) != _VersionedFields()
 

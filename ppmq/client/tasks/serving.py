@@ -123,7 +123,7 @@ async def _finish(
 
 
 def _results(task: Task[..., Any], job: Job, value: object) -> dict[str, str]:
-    """A tick is no call, so nobody gets its result."""
+    """Return the `results` for the job's ack. A schedule's tick is no call, and so has none."""
     try:
         return {job._call_id: task._signature.encode_result(value)} if job._call_id else {}
     except Refused as refusal:
@@ -131,7 +131,7 @@ def _results(task: Task[..., Any], job: Job, value: object) -> dict[str, str]:
 
 
 def _reject(refusal: Refused) -> NoReturn:
-    """Another attempt would fare no better."""
+    """Make the job a dead letter at once, because another attempt would be refused too."""
     raise Reject(refusal.message) from None
 
 

@@ -118,7 +118,7 @@ class Task(Generic[P, R]):
         return call
 
     def _new_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[TaskCall[Any], Reply]:
-        """The id begins with the time, so that the daemon's entries for new calls lie together."""
+        """Return a call and its frame. Its id begins with the time, so new calls are stored together."""
         now = time.time()
         call_id = f"{int(now * 1000):012x}{os.urandom(10).hex()}"
         due = int(max(now + self._delay_seconds, self._at_seconds))

@@ -9,7 +9,7 @@ from ppmq.engine.core.ttl_store import ttl_key
 
 Outcome = Literal["done", "failed", "cancelled"]
 
-# The scope is no topic's id, so that a call can still be read once its topic is deleted.
+# Entries are not stored under a topic's id, so that a call can still be read once its topic is deleted.
 CALLS = ttl_key(keys.CALL, 0, "")
 
 

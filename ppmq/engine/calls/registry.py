@@ -82,7 +82,7 @@ class Calls(QueueObserver):
         return call
 
     def topic_of(self, call: Call) -> Topic | None:
-        """Return the call's topic, unless that is deleted, or a salvage has given its offset away."""
+        """Return the call's topic, or None if it is deleted or a salvage has reused the call's offset."""
         (name, call_id), offset = names_in(call.key), call.entry.offset
         if not (topic := self.topics.get(name)) or topic.id != call.entry.topic_id:
             return None
@@ -157,7 +157,11 @@ class Calls(QueueObserver):
         self._end(call, topic.log, "cancelled")
 
     def dispatch(self) -> None:
-        """A holder gets no more of these frames than it has had messages, so they need no room."""
+        """Tell workers of their cancelled calls.
+
+        These frames are sent without a check for room, since each stands for a message that the worker was
+        sent.
+        """
         for client, frame in self._for_holders:
             if not client.pushed:
                 client.sink.send(frame)
@@ -224,7 +228,7 @@ class Calls(QueueObserver):
         self.left(log, (call.entry.offset,))
 
     def _store(self, call: Call, least_ns: int = 0) -> None:
-        """An open call is looked at once a day at most, however briefly its result is to be kept."""
+        """Write the entry and its timer. An open call's timer is a day at least, so that it seldom fires."""
         ttl_ns = max(call.entry.ttl_ns, least_ns if call.entry.outcome else _DAY_NS)
         self._context.effort += effort.TIMED_MESSAGE
         call.expires_ns = self._ttl_store.replace(call.key, call.expires_ns, call.entry, ttl_ns)

@@ -106,7 +106,7 @@ class Waiters:
         self._timer.fire_by(self._context.monotonic.now_ns())
 
     def _commit_changes(self) -> None:
-        """An ack is a lazy write, so only a waiter makes this turn commit it."""
+        """Have this turn sync, so that waiters can be told. Without them, an ack's sync is put off."""
         self._context.writes.sync_all()
         for client, key in self._changed:
             self._due.setdefault(client, {})[key] = None

@@ -41,7 +41,8 @@ class SessionDispatcher:
         self._context, self._log, self._acl = context, log, acl
         self.queues = QueueCache(context, trash, log, self.wake, reassign)
         self._awake: dict[Session, None] = {}
-        self._awake_by_fanout: dict[Session, None] = {}  # A message for many woke these, so they go last.
+        # A message for many sessions has woken these, so they are served last.
+        self._awake_by_fanout: dict[Session, None] = {}
         self._served: dict[MqttSink, None] = {}
         self._turn_bytes = 0
 

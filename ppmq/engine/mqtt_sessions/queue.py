@@ -42,7 +42,8 @@ MayRead = Callable[[str], bool]
 
 
 class Window(Struct, array_like=True):
-    # By packet id, in the order of sending, this has 4 * offset + QoS. The offset is 0 once it is released.
+    # This maps each packet id to 4 * offset + QoS, in the order of sending. The offset is 0 once the message
+    # is released.
     in_flight: dict[int, int] = {}
     expiring: dict[int, int] = {}  # By packet id, this has expires_ns. At QoS 2 nothing expires once sent.
     last_id: int = 0
@@ -95,7 +96,8 @@ class SessionQueue:
     def close(self) -> None:
         self.store.close()
         self._writes.unmark(self)
-        # The store refers back to its owner, and a wide fan-out closes thousands between two collections.
+        # The store refers back to its owner. A wide fan-out closes thousands of queues before the garbage
+        # collector runs, so that cycle is broken here.
         del self.store
 
     # These are the methods of a QueueOwner.

@@ -1,7 +1,8 @@
 """Carries messages from the topics to the sessions that subscribe to them.
 
 A turn spends a bounded effort on that. What is left over is stored with the same commit, and later turns
-route it. Only messages for a few sessions may pass it, and only under other names and from other sources.
+route it. A new message may overtake those that wait only if it is for few sessions, and if none of them has
+its topic name or its publisher.
 """
 
 from itertools import groupby
@@ -26,7 +27,7 @@ from ppmq.engine.topics.topic import TopicServices
 from ppmq.protocol.frames import NEVER, Message
 
 _TURN_EFFORT = effort.TURN
-_FEW_SESSIONS = 4  # A message for so few may use as much effort again.
+_FEW_SESSIONS = 4  # A message for at most this many sessions may use a second turn's worth of effort.
 _CATCH_UP_BYTES = 1 << 20
 
 _route_key_of = attrgetter("route_key")
@@ -148,7 +149,7 @@ class SessionRouter(TopicObserver):
         self._distribute(fan_out, _TURN_EFFORT)
 
     def _distribute(self, fan_out: FanOut, most_effort: int) -> None:
-        """Begin a step. Only one can be half done, and any step beside it is for few sessions."""
+        """Begin a step of routing. If another is half done, this one is for few sessions, and ends now."""
         if not fan_out.messages:
             return
         dispatcher, now_ns = self._dispatcher, self._now_ns()

@@ -23,8 +23,8 @@ class Run(Struct, array_like=True, gc=False):
     """Consecutive messages with one topic name, which were published together."""
 
     messages: list[SessionMessage]
-    qos: int  # No session gets them at a higher one.
-    publisher: str | None  # This is a client id, unless they came in a frame.
+    qos: int  # No session gets these messages at a higher QoS.
+    publisher: str | None  # This is the MQTT client id, or None if they came by another protocol.
     topic: str
     dues: DueTimes
 

@@ -29,7 +29,8 @@ class SessionsState(Struct, array_like=True):
     acked: int = 0
     expired: int = 0
     drops: dict[str, int] = {}
-    # Queues count the bytes of messages from this offset on. Earlier ones were queued before they did.
+    # Queues count the bytes of messages from this offset on. Earlier ones were queued by a version that
+    # counted none.
     sized_from: int = 0
     # These are the numbers of the first run that is still to be routed, and of the next one to be stored.
     unrouted_from: int = 0

@@ -41,7 +41,7 @@ class Recipients:
 
     def __init__(self) -> None:
         self.qos: dict[Session, int] = {}  # Each session has the highest QoS that it was granted.
-        # No Local lowers that for a session's own messages, where -1 means that it gets none.
+        # With No Local, a session gets its own messages at this lower QoS, or for -1 not at all.
         self.own_qos: dict[Session, int] = {}
         self.shares: list[tuple[FilterMembers, list[Session]]] = []  # Each has the members that may read.
         self.width = 0  # This counts the sessions in all of the above.

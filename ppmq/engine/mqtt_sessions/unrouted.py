@@ -21,7 +21,8 @@ _decode_run = msgpack.Decoder(Run).decode
 class Unrouted:
     def __init__(self, writes: WriteBatch, log: SessionLog) -> None:
         self._writes, self._log, self._state = writes, log, log.state
-        # These are hashes of the waiting runs' names and sources. After a start they are unknown, and None.
+        # These are hashes of the waiting runs' topic names and publishers. If runs were waiting at the
+        # daemon's start, theirs are unknown, and this is None until all are routed.
         self._hashes: set[int] | None = None if self else set()
 
     def __len__(self) -> int:

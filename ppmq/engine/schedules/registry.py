@@ -34,7 +34,7 @@ _log = logging.getLogger("ppmq")
 
 
 class Schedules:
-    """Its callers have checked names, limits and conflicts, so nothing here refuses."""
+    """This holds all schedules. It refuses nothing, as the commands have checked names and limits."""
 
     def __init__(
         self, context: Context, publisher: Publisher, has_password: Callable[[str], bool], settings: Settings

@@ -32,16 +32,17 @@ class ScheduleEntry(Struct, array_like=True):
     maker: Maker | None  # With None, the config file defines it.
     done_s: int  # The ticks up to this time are published or skipped.
     last_s: int = 0  # This tick was the last to be published.
-    # Every tick that was ever published lies in one of these, each of which has its first and its last.
+    # Each span has a first and a last tick, and every tick that was ever published lies within one. So none
+    # is repeated after the clock is set back.
     spans: list[tuple[int, int]] = []
-    # The ticks that were last skipped began at the first of these, and ended before the second.
+    # These are the first tick of the latest run that was skipped, and the tick that ended that run.
     skipped: tuple[int, int] | None = None
 
 
 class Schedule:
     def __init__(self, name: str, entry: ScheduleEntry) -> None:
         self.name, self.entry = name, entry
-        self.wake_s = 0  # It is to be looked at again at this time.
+        self.wake_s = 0  # The registry looks at this schedule again at this time.
         self.trouble: str | None = None  # This says why the tick that is due could not be published.
         self.tries = 0  # Publishing that tick has failed this often.
 
@@ -61,7 +62,11 @@ class Schedule:
         return tick_s
 
     def due_s(self, now_s: int, started_s: int) -> int:
-        """Return the tick to publish next. Of those that were missed by either time, that is the last."""
+        """Return the tick to publish next.
+
+        Of the ticks that were missed before the daemon's start, only the last is published. The same goes for
+        all ticks that are due, once the first of them is LATE_S late.
+        """
         tick_s = self.next_s()
         until_s = now_s if tick_s <= now_s - LATE_S else min(started_s, now_s)
         if tick_s >= until_s:

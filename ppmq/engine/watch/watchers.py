@@ -67,7 +67,7 @@ class Watchers:
         for watch in self._by_client.get(client, {}).values():
             watch.unbroken_from = None  # It may not have seen a delta's base.
             if watch.options.retained:
-                self.index.lose_position(watch)  # Its current values are others now.
+                self.index.lose_position(watch)  # It may now read other retained values than it was sent.
 
     def dispatch(self) -> None:
         """Send the turn's events, which must be durable, and let watchers that are behind catch up."""

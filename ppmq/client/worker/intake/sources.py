@@ -47,7 +47,7 @@ class JobSink(Protocol):
         """Name the jobs that are running, or have ended, without being in flight here."""
 
     def regain(self, ref: MessageRef, connection: object) -> None:
-        """One of those is in flight here again."""
+        """A job that `out_of_flight` named is in flight here again."""
 
     def lose(self, connection: object) -> None: ...
 

@@ -12,7 +12,7 @@ PROGRESS_BYTES = Limits().key_bytes  # The daemon takes a report of up to this s
 Send = Callable[[str], object]
 
 
-# Async jobs share a process, so each has its own way. A plain job's way is also that of its threads.
+# Async jobs share a process, so each has its own sender. A plain job's sender serves all threads.
 send_for_task: ContextVar[Send | None] = ContextVar("send_for_task", default=None)
 _send_for_process: Send | None = None
 
