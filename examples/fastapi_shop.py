@@ -1,8 +1,12 @@
-"""A web app that hands slow work to a worker. It needs the packages fastapi and uvicorn.
+"""A web app that hands slow work to a worker. It needs the packages fastapi and uvicorn. In this folder, run:
 
-ppmq serve &
-ppmq worker fastapi_shop --concurrency 4 &
-uvicorn fastapi_shop:app
+    ppmq serve &
+    ppmq worker fastapi_shop --concurrency 4 &
+    uvicorn fastapi_shop:app &
+    curl --json '{"customer": "ann", "prices": ["1.50", "2"]}' http://127.0.0.1:8000/invoices
+    curl 'http://127.0.0.1:8000/invoices/ID?wait=5'
+
+ID is the `id` in the first answer.
 """
 
 from decimal import Decimal

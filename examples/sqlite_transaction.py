@@ -1,6 +1,8 @@
 """An order is in SQLite if and only if its message is in ppmq, wherever this program is killed.
 
+ppmq serve &
 python examples/sqlite_transaction.py shop.db "a blue kettle"
+ppmq sub orders --as reader --count 1
 """
 
 import sqlite3
