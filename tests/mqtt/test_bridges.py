@@ -70,6 +70,16 @@ def first_seen(device, last):
     return list(seen)
 
 
+def test_a_daemon_with_no_listener_takes_frames_for_its_bridge_on_the_built_in_topic(broker, serve, spawn):
+    far = broker()
+    reader = far.connect()
+    reader.subscribe("s/#")
+    near = serve(Bridges=to(far.port, Out=["s/#"]))
+    assert near.connect().publish({"Payload": "out", "RouteKey": "s/a"}, topic="$mqtt")["ok"]
+    spawn(*PPMQ, "bridge", env=near.env)
+    assert reader.take()[:2] == ("s/a", b"out")
+
+
 def test_all_that_was_confirmed_arrives_in_order_whoever_is_killed(broker, spawn):
     far = broker()
     mq = broker(Bridges=to(far.port, Out=["s/#"]), Limits={"SessionMessages": 10, "SessionBytes": "1KiB"})

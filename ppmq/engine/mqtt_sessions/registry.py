@@ -56,7 +56,7 @@ class Sessions:
         self.bridges = BridgeStates(self.by_id, self.acl)
         self.refusals: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()  # This counts the sessions of each user.
-        if settings.mqtt:
+        if settings.mqtt or settings.bridges:
             catalog.declare_topic(BUILT_IN_TOPIC, None)
         self._load()
         self._set_up_bridges()
