@@ -178,8 +178,13 @@ class Engine:
         """Make everything durable now, the lazy writes too."""
         self.state.publisher.flush()
         first = next(iter(self._context.dispatchers), None)
-        has_work = isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery
-        self.writes.commit(self._build_early_delivery if has_work else None)
+        if self._context.during_sync:
+            self.writes.commit(self._work_during_sync)
+            self._work_during_sync()  # Not every store calls it.
+        elif isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery:
+            self.writes.commit(self._build_early_delivery)
+        else:
+            self.writes.commit()
         self._lazy_until_ns = 0
         self._context.page_caches.trim()
         self.state.catalog.topics.evict_idle()
@@ -205,7 +210,7 @@ class Engine:
     def _advance(self) -> None:
         """Append the staged publishes, and give timers and background work their shares of the turn."""
         context = self._context
-        self.state.publisher.flush()
+        self.state.publisher.flush(sync_follows=True)
         frames_effort = context.effort
         for scheduler in (context.monotonic, context.wall):
             if scheduler.next_ns is not None and (late_ns := scheduler.late_ns()) >= 0:
@@ -231,6 +236,13 @@ class Engine:
     def _allow(self, share: int) -> None:
         """Begin a phase of the turn, which may spend this much, and at least one slice."""
         self._context.effort_limit = self._context.effort + max(share, effort.SLICE)
+
+    def _work_during_sync(self) -> None:
+        jobs, self._context.during_sync = self._context.during_sync, []
+        with self.writes.lazy:
+            for job in jobs:
+                job()
+            self.writes.save_dirty()
 
     def _build_early_delivery(self) -> None:
         """A sync leaves time to build about one delivery. Its queue then lets the others go first."""

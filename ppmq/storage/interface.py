@@ -84,7 +84,7 @@ class Store(Reader, Protocol):
         """Set these keys, and delete those given None. It is atomic, and safe from a power cut on return.
 
         A store that would only wait for the disk may call `during_sync`, once. That may `get` and `scan`,
-        which see the batch or not, and does no other I/O.
+        which see the batch, and does no other I/O.
         """
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:

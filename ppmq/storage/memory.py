@@ -35,8 +35,6 @@ class MemoryStore:
         return UndoSnapshot(self, self._snapshots, in_memory=True)
 
     def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
-        if during_sync:
-            during_sync()
         pairs, quota = self._pairs, self._quota
         for snapshot in list(self._snapshots):
             snapshot.keep(batch, lambda keys: map(pairs.get, keys))
@@ -49,6 +47,8 @@ class MemoryStore:
                 pairs[key] = value
             elif old is not None:
                 del pairs[key]
+        if during_sync:
+            during_sync()
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         return self._quota.no_space_reason(wanted_bytes)

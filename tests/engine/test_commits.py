@@ -1,8 +1,12 @@
 """When a turn commits, and what it does while it waits for the disk."""
 
 import pytest
+from msgspec import msgpack
 
+from ppmq.backup.verifying import verify
 from ppmq.engine import engine
+from ppmq.engine.core import keys
+from ppmq.engine.log.log import LogState
 from ppmq.storage.interface import StoreFailed
 from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import EngineHarness, HandClock, one_queue
@@ -10,16 +14,19 @@ from tests.rig import payloads
 
 
 class SlowDisk(MemoryStore):
-    """Calls `syncing` once the engine has used the wait, and before the batch lands."""
+    """Calls `syncing` once the engine has used the wait. If that raises, the batch is lost."""
 
     def syncing(self):
         pass
 
     def write(self, batch, during_sync=None):
-        if during_sync:
-            during_sync()
-        self.syncing()
-        super().write(batch)
+        before = {key: self.get(key) for key in batch}
+        super().write(batch, during_sync)
+        try:
+            self.syncing()
+        except StoreFailed:
+            super().write(before)
+            raise
 
 
 def start(subscriber=None, **topic):
@@ -72,6 +79,60 @@ def test_a_slow_sync_takes_nothing_from_the_time_for_an_ack():
         harness.clock.tick(seconds)
         harness.settle()
         assert harness.counts() == counts
+
+
+def keyed(count, payload, **fields):
+    return [{"Key": str(number), "Payload": payload, **fields} for number in range(count)]
+
+
+def is_fan_out_stored(harness):
+    """Say whether the store holds the queue's share of all that was published."""
+    topic = harness.engine.state.catalog.topics["t"]
+    return not msgpack.decode(harness.store.get(keys.owned(topic.id) + keys.STATE), type=LogState).fan_out
+
+
+def test_a_costly_batch_enters_its_queue_during_the_sync_and_that_is_stored_by_the_next():
+    harness, worker = start({"BatchSize": 100}, Dedupe=True)
+    queue, seen = harness.engine.state.catalog.topics["t"].queues["s"], []
+    harness.store.syncing = lambda: seen.append((queue.store.size(), len(worker.frames)))
+    harness.publish(*keyed(100, "a"))
+    assert (seen, len(worker.take()), is_fan_out_stored(harness)) == ([(100, 0)], 100, False)
+    harness.clock.tick(0.25)
+    harness.settle()
+    assert is_fan_out_stored(harness)
+
+
+def test_a_kill_before_the_next_commit_changes_nothing_that_a_client_can_see():
+    harness = EngineHarness(one_queue({"Dedupe": True}, {"Delay": "1s"}), SlowDisk(), HandClock())
+    harness.publish(*keyed(100, "old"))
+    harness.publish(*keyed(150, "new"))
+    assert (is_fan_out_stored(harness), verify(harness.store).findings) == (False, [])
+    harness.engine = engine.Engine(harness.store, harness.settings, harness.clock, harness)
+    assert is_fan_out_stored(harness)
+    harness.restart()
+    assert harness.counts() == {"delayed": 150, "replaced": 100}
+    harness.clock.tick(1.1)
+    assert payloads(harness.connect().subscribe().drain()) == ["new"] * 150
+
+
+def test_a_store_that_lends_no_wait_still_has_the_queue_filled_before_the_reply():
+    class Remote(MemoryStore):
+        def write(self, batch, during_sync=None):
+            super().write(batch)
+
+    harness, seen = EngineHarness(one_queue({"Dedupe": True}), Remote()), []
+    harness.admin.tell(id=1, topic="t", messages=keyed(100, "a"))
+    queue = harness.engine.state.catalog.topics["t"].queues["s"]
+    harness.engine.run_turn(lambda: seen.append(queue.store.size()))
+    assert seen == [100]
+
+
+def test_a_kept_job_that_a_costly_batch_replaces_is_stored_as_replaced_with_that_batch():
+    harness = EngineHarness(one_queue({"Dedupe": True}), SlowDisk())
+    harness.publish(*keyed(1, "old"))
+    harness.connect().subscribe(keep="worker")
+    harness.publish(*keyed(100, "new"))
+    assert is_fan_out_stored(harness)
 
 
 def test_acks_with_many_writes_are_committed_without_waiting(monkeypatch):

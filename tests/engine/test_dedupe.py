@@ -94,6 +94,7 @@ class WatchedStore(MemoryStore):
 
 
 def stored_entries(b):
+    b.engine.commit()
     return sum(b"key-" in key for key in b.stored())
 
 

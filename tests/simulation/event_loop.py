@@ -57,3 +57,6 @@ class InlineExecutor:
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def shutdown(self):
+        pass

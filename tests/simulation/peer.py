@@ -110,7 +110,9 @@ class Peer:
         if reply["ok"]:
             engine = self.simulator.engine
             assert engine, "a reply outlived its failed commit"
-            assert not engine.writes.pending, "a reply left before its commit"
+            # Only what a restart would write again, from the log, may still wait for a commit.
+            pending = engine.writes.pending
+            assert not pending or pending == self.simulator.redoable, "a reply left before its commit"
         else:
             self.simulator.events[reply["error"]["code"]] += 1
             reply = None if reply["error"]["code"] == Code.UNAVAILABLE else Refused(**reply["error"])

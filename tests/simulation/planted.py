@@ -176,6 +176,11 @@ PLANTED = {
         "__init__",
         with_spoiled(SlicedFanOut, "_run_from", skip),
     ),
+    "a fan-out during a sync that the log does not mark": (
+        SlicedFanOut,
+        "run_during_sync",
+        with_spoiled(SlicedFanOut, "_advance", skip),
+    ),
     "a group that does not wait for its head": (Groups, "_append", part_the_groups),
     "a rate that a restart forgets": (Rates, "_save_queue_window", skip),
     "an order key without its rate": (Rates, "throttle", skip),

@@ -21,6 +21,7 @@ from ppmq.daemon.net import socket_layer
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.engine.core import effort
+from ppmq.engine.engine import Engine
 from ppmq.engine.queue.dedupe import index_buffer
 from ppmq.protocol.limits import KIB, MIB, Limits
 from ppmq.storage.interface import StoreFailed, StoreUnusable
@@ -63,6 +64,7 @@ class Simulator:
         self.on_lost_engine = []
         self.checksum = 0  # This covers every byte that the daemon has sent.
         self.pass_began_ns = 0  # This is on the wall clock.
+        self.redoable = {}  # The engine wrote this during its last sync.
 
     @property
     def engine(self):
@@ -80,6 +82,7 @@ class Simulator:
             asyncio: {"get_running_loop": lambda: self.loop},
             secrets: {"token_hex": lambda size: names.randbytes(size).hex()},
             engine_loop: {"ThreadPoolExecutor": InlineExecutor},
+            Engine: {"_work_during_sync": self._noting_writes(Engine._work_during_sync)},
             fair_share: {"HALF_BYTES": choice([300, 20 * KIB, MIB])},
             request_stream: {"monotonic": lambda: self.loop.time() + names.random() / 100},
             socket_layer: {"os": SOCKET_CALLS},
@@ -89,11 +92,13 @@ class Simulator:
                 "_UNREAD_REPLY_BYTES": 8 * KIB,
                 "_LAG_BYTES": 8 * KIB,
             },
-            effort: {"TURN": turn, "SLICE": slice_},
+            effort: {"TURN": turn, "SLICE": slice_, "DURING_SYNC": choice([0, 0, effort.DURING_SYNC])},
             index_buffer: {"_MOST_WEIGHT": choice([20, 300, 400_000]), "_RUN_WEIGHT": 8},
             journal: {
                 "os": FILE_CALLS,
                 "sync": Disk.sync_folder,
+                "ThreadPoolExecutor": InlineExecutor,
+                "_THREAD_BYTES": 512,
                 "HALF_BYTES": half_bytes,
                 "SIZE_BYTES": 2 * half_bytes,
             },
@@ -109,6 +114,14 @@ class Simulator:
                 patches.enter_context(patch.multiple(module, **values))
             patches.enter_context(patch.object(logging.getLogger("ppmq"), "disabled", True))
             yield
+
+    def _noting_writes(self, work):
+        def noting(engine):
+            work(engine)
+            self.redoable = dict(engine.writes.pending)
+            self.events["work during syncs"] += 1
+
+        return noting
 
     # These methods start and end the process.
 

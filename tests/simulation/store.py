@@ -133,19 +133,23 @@ class History:
 
 class CheckedStore(JournaledStore):
     def __init__(self, level, history):
-        self._history = history
+        self._history, self._syncing = history, {}
         level.reopen()
         super().__init__(level)
         self._compare()
 
     def get(self, key):
         value = super().get(key)
-        assert value == self._history.confirmed.get(key), f"the store gave an old value of {key}"
+        latest = self._syncing.get(key, self._history.confirmed.get(key))
+        assert value == latest, f"the store gave an old value of {key}"
         return value
 
     def write(self, batch, during_sync=None):
-        self._history.unknown = dict(batch)
-        super().write(batch, during_sync)
+        self._history.unknown = self._syncing = dict(batch)
+        try:
+            super().write(batch, during_sync)
+        finally:
+            self._syncing = {}
         self._history.unknown = {}
         _apply(batch, self._history.confirmed)
 

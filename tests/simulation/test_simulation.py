@@ -26,6 +26,7 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
         "failed syncs",
         "failures",
         "checkpoints",
+        "work during syncs",
         "disk_full",
     }
     of_clients = {"cuts", "half-closes", "stalled readers", "stalled writers", "dead workers"}

@@ -8,6 +8,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 from random import Random
+from threading import Barrier
 from types import SimpleNamespace
 
 import plyvel
@@ -137,6 +138,31 @@ def test_the_wait_for_a_sync_is_lent_once_and_before_the_sync(path, tmp_path, mo
         monkeypatch.setattr(journal.os, "fdatasync", lambda fd: steps.append("sync"))
         store.write({b"d": b"value of d"}, lambda: steps.append(store.get(b"a")))
     assert (steps, b"value of d" in path.read_bytes()) == ([b"first", "sync"], True)
+
+
+def test_a_large_commit_syncs_while_the_caller_works_and_is_visible_to_that_work(tmp_path, monkeypatch):
+    both, seen = Barrier(2, timeout=20), []
+
+    def work():
+        both.wait()
+        seen.append(store.get(b"a"))
+
+    with opened(tmp_path) as store:
+        store.write({b"a": b"first"})
+        monkeypatch.setattr(journal.os, "fdatasync", lambda fd: both.wait())
+        store.write({b"a": b"x" * 5000}, work)
+    assert seen == [b"x" * 5000]
+
+
+def test_a_sync_that_fails_in_its_thread_sends_the_commit_to_leveldb(tmp_path):
+    def fail(fd):
+        raise OSError(errno.EIO, "gone")
+
+    with opened(tmp_path) as store, pytest.MonkeyPatch.context() as patch:
+        store.write({b"a": b"first"})
+        patch.setattr(journal.os, "fdatasync", fail)
+        store.write({b"a": b"x" * 5000}, lambda: None)
+        assert store._level.get(b"a") == b"x" * 5000
 
 
 def test_damage_to_what_leveldb_has_already_costs_nothing(tmp_path):

@@ -91,20 +91,23 @@ class WriteBatch:
             yield from ((key[len(prefix) :], value) for key, value in pairs)
             start = pairs[-1][0] + b"\0"
 
+    def save_dirty(self) -> None:
+        while self.dirty:
+            self.dirty.popitem()[0].save()
+
     def commit(self, during_sync: Callable[[], None] | None = None) -> None:
         """Make one atomic, synced write. If it raises, the engine must be thrown away.
 
-        The store may call `during_sync` while it waits for the disk. That call must write nothing.
+        The store may call `during_sync` while it waits for the disk. Any writes of that call must be lazy,
+        and belong to the next commit.
         """
-        while self.dirty:
-            self.dirty.popitem()[0].save()
-        self.needs_sync = False
-        if self.pending:
-            self.store.write(self.pending, during_sync)
-            assert not self.needs_sync, "something changed during the write"
-            self.pending.clear()
+        self.save_dirty()
+        self.needs_sync, self.added_bytes, self.wait_ns = False, 0, _DEFERRED_NS
+        if batch := self.pending:
+            self.pending = Overlay()
+            self.store.write(batch, during_sync)
+            assert not self.needs_sync, "something asked for a sync during the write"
             self.commits += 1
-        self.added_bytes, self.wait_ns = 0, _DEFERRED_NS
 
 
 class _LazyScope:

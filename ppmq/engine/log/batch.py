@@ -13,6 +13,8 @@ from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 
 _STAMP_BYTES = 72  # The log adds at most about this much to a message: its Key, Expires and Offset.
 
+_FEW_QUEUES = 4
+
 # These are the bits of `Batch.fields`. Each says that at least one of the messages has such a field.
 # DELAY stands for At too.
 PRIORITY, DELAY, EXPIRES, RETAIN, IDEMPOTENCY_KEY, ORDER_KEY, OTHER_FIELD = (1 << bit for bit in range(7))
@@ -82,14 +84,20 @@ class Appended(Struct, gc=False):
     deduped: bool
     published_ns: int
     size_bytes: int
-    copy_lines: bool = False  # The topic has so few queues that each may keep copies of small messages.
+    queue_count: int  # This many queues take them.
+
+    @property
+    def few_queues(self) -> bool:
+        """Say whether each queue can afford copies of small messages, and a buffer for its dedupe index."""
+        return self.queue_count <= _FEW_QUEUES
 
     @classmethod
-    def of_record(cls, record: Record, first: int) -> "Appended":
+    def of_record(cls, record: Record, first: int, queue_count: int) -> "Appended":
         """Read a record's messages back, from this offset on."""
         items = record.json_items(range(first, record.first + record.count))
         messages: list[Message] = list(_decode_stored(b"[%b]" % items))
-        return cls(first, messages, _normalise(messages), record.deduped, record.published_ns, len(items))
+        fields = _normalise(messages)
+        return cls(first, messages, fields, record.deduped, record.published_ns, len(items), queue_count)
 
 
 def due_ns(message: Message, published_ns: int, default_delay_ns: int = 0) -> int:

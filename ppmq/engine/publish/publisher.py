@@ -86,13 +86,13 @@ class Publisher:
             self.flush()
         return first
 
-    def flush(self) -> None:
-        """Append what is staged to its topics."""
+    def flush(self, sync_follows: bool = False) -> None:
+        """Append what is staged to its topics. Say if no other frame comes before this turn's sync."""
         if self._staged:
             staged, self._staged = self._staged, {}
             self._staged_bytes = self._staged_fan_out = self._granted_bytes = 0
             for topic, waiting in staged.items():
-                topic.append(join_batches(waiting.batches))
+                topic.append(join_batches(waiting.batches), sync_follows)
 
     def _largest_topic(self) -> str:
         sizes = {t.log.state.size_bytes + t.reserved_bytes: t for t in self._topics.loaded.values()}

@@ -164,7 +164,7 @@ class Queue:
         store, count = self.store, len(new.messages)
         limit = self._drop_limit(count)
         if new.deduped:  # A holding queue, which has no name, is loaded in the midst of a turn.
-            self._index_buffer.expect(new, may_buffer=new.copy_lines and bool(self.subscriber.name))
+            self._index_buffer.expect(new, may_buffer=new.few_queues and bool(self.subscriber.name))
         if self._needs_one_by_one(count, new.fields, new.deduped):
             for offset, message in zip(*self._wanted(new.first, new.messages, new.deduped), strict=True):
                 allowed = limit and max(limit, store.size())
@@ -222,7 +222,7 @@ class Queue:
         if not (repeats and (new.fields & ORDER_KEY or self.groups.exist())):
             self._add_new(page, offsets, messages, new.fields, repeats)
             if repeats:
-                self._replacer().replace_all(repeats, new.published_ns, new.copy_lines)
+                self._replacer().replace_all(repeats, new.published_ns, new.few_queues)
             return
         start = 0
         self.context.effort += effort.TIMED_MESSAGE * len(repeats)
@@ -271,7 +271,7 @@ class Queue:
         group = group_id(message.order_key) if message.order_key else b""
         if key and (repeats := store.index.add_all((offset,), (message,))):
             old = store.at(*repeats[0][2])
-            if old and self._replacer().replace(old, reference, now_ns, new.copy_lines, group):
+            if old and self._replacer().replace(old, reference, now_ns, new.few_queues, group):
                 group = b""  # It has the old one's place in its group.
             store.index.update({key: (reference.position, reference.priority)})
         if 0 < reference.expires_ns <= now_ns:

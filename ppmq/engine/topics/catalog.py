@@ -9,7 +9,7 @@ from msgspec import Struct, json, msgpack
 
 from ppmq.config.options import subscriber_options
 from ppmq.config.settings import Settings, SubscriberSettings
-from ppmq.engine.core import keys
+from ppmq.engine.core import effort, keys
 from ppmq.engine.core.context import SlicedWork
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.queue import scans
@@ -56,15 +56,17 @@ class Catalog:
                 self._start_deleting(queue)
             else:
                 self._list(queue)
+        self._follow_subscribers(settings)
         for topic in list(self.topics.loaded.values()):
             if topic.log.state.fan_out:
-                self._finish_fan_out_if_rebound(topic, settings)
-        self._follow_file(settings)
+                self._resume_fan_out(topic)
+        self._follow_topics(settings)
 
     def configure(self, settings: Settings) -> None:
         """Take up an edited config file."""
         self.topics.configure(settings)
-        self._follow_file(settings)
+        self._follow_subscribers(settings)
+        self._follow_topics(settings)
 
     def queues_of(self, subscriber: str) -> list[Queue]:
         return list(self._queues.get(subscriber, {}).values())
@@ -151,27 +153,28 @@ class Catalog:
         self._write(queue)
         self._start_deleting(queue)
 
-    def _finish_fan_out_if_rebound(self, topic: Topic, settings: Settings) -> None:
-        """A fan-out that a stop interrupted must end by the stored routes, before an edited file applies."""
+    def _resume_fan_out(self, topic: Topic) -> None:
+        """Finish a fan-out that a stop has interrupted, unless it is long and can go on in the background.
+
+        It must end by the stored routes, so before an edited file applies.
+        """
         entries = [self.entries[queue] for name, queue in topic.queues.items() if name != HOLDING]
-        in_file = self.topics.in_file.get(topic.name)
-        bound = {(binding.name, binding.route) for binding in in_file.subscribers} if in_file else set()
-        known = {subscriber.name for subscriber in settings.subscribers}
-        known.update(key.decode() for key, _ in self._writes.items(keys.SUBSCRIBERS))
-        if bound == {(entry.subscriber, route) for entry in entries for route in entry.file_routes} and all(
-            entry.subscriber in known for entry in entries if entry.routes
-        ):
+        is_long = topic.unqueued_count() * len(entries) * effort.KEYED_MESSAGE > 2 * effort.TURN
+        if is_long and self._has_same_routes(topic, entries):
             return
         for entry in entries:
-            topic.queues[entry.subscriber].routes = (*entry.file_routes, *(entry.routes or ()))
+            queue = topic.queues[entry.subscriber]
+            queue.routes = (*entry.file_routes, *(entry.routes or ()))
+            queue.subscriber = self.subscribers.get(entry.subscriber, queue.subscriber)
         topic.sliced_fan_out.finish()
 
-    def _follow_file(self, settings: Settings) -> None:
-        self._auto_create = settings.auto_create
-        self._file_routes = {}
-        for topic in settings.topics:
-            for binding in topic.subscribers:
-                self._file_routes.setdefault((topic.name, binding.name), []).append(binding.route)
+    def _has_same_routes(self, topic: Topic, entries: list[QueueEntry]) -> bool:
+        in_file = self.topics.in_file.get(topic.name)
+        bound = {(binding.name, binding.route) for binding in in_file.subscribers} if in_file else set()
+        stored = {(entry.subscriber, route) for entry in entries for route in entry.file_routes}
+        return bound == stored and all(each.subscriber in self.subscribers for each in entries if each.routes)
+
+    def _follow_subscribers(self, settings: Settings) -> None:
         self.file_subscribers = {subscriber.name: subscriber for subscriber in settings.subscribers}
         declared = {
             key.decode(): subscriber_options(key.decode(), json.decode(options))
@@ -180,6 +183,13 @@ class Catalog:
         subscribers = declared | self.file_subscribers
         for name in self.subscribers | subscribers:
             self._set_subscriber(name, subscribers.get(name))
+
+    def _follow_topics(self, settings: Settings) -> None:
+        self._auto_create = settings.auto_create
+        self._file_routes = {}
+        for topic in settings.topics:
+            for binding in topic.subscribers:
+                self._file_routes.setdefault((topic.name, binding.name), []).append(binding.route)
         for (topic_name, subscriber), routes in self._file_routes.items():
             is_alone = len(self.topics.in_file[topic_name].subscribers) == len(routes)
             self._queue(self.topics[topic_name], subscriber, takes_all=is_alone and "#" in routes)

@@ -1,10 +1,11 @@
-"""Hands a log's messages to its queues over several turns, where one turn could not do that.
+"""Hands a log's messages to its queues later: while their commit syncs, or over several turns.
 
 The log then has the messages, durably, and its state says how far the queues have got. So the work resumes
 after a crash. Later messages wait behind them, which keeps the order.
 """
 
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from operator import attrgetter
 
 from ppmq.engine.core import effort
@@ -37,6 +38,11 @@ class SlicedFanOut:
         if not self._log.state.fan_out:
             self._run_from(first, 0)
 
+    def run_during_sync(self, new: Appended) -> None:
+        """Take over the log's latest messages, which this turn has paid for. The queues have the rest."""
+        self._advance(new.first, 0)
+        self._context.during_sync.append(partial(self._hand_over, new))
+
     def finish(self) -> None:
         """Do all that is left at once. Each turn's worth is committed, so that memory stays bounded."""
         context = self._context
@@ -44,6 +50,16 @@ class SlicedFanOut:
             context.writes.commit()
             context.page_caches.trim()
             context.effort = 0
+
+    def _hand_over(self, new: Appended) -> None:
+        if self._log.closed:
+            return
+        for queue in self._queues:
+            if queue.routes:
+                queue.enqueue(new)
+        self._advance(new.first + len(new.messages), 0)
+        if self._log.state.fan_out:  # A timer has published more meanwhile.
+            self._context.background.append(self._run())
 
     def _run_from(self, offset: int, queue_id: int) -> None:
         self._advance(offset, queue_id)
@@ -61,8 +77,9 @@ class SlicedFanOut:
         while log.state.fan_out and not log.closed:
             (first, done_id), until = log.state.fan_out, context.effort + _SLICE_EFFORT
             record = log.record(first)
-            queues = sorted((q for q in self._queues if q.routes and q.id > done_id), key=attrgetter("id"))
-            new = Appended.of_record(record, first)
+            bound = [queue for queue in self._queues if queue.routes]
+            queues = sorted((queue for queue in bound if queue.id > done_id), key=attrgetter("id"))
+            new = Appended.of_record(record, first, len(bound))
             context.effort += len(new.messages) + len(queues) // 4 + len(record.stored) // effort.BYTES_A_UNIT
             for queue in queues:
                 context.effort += queue.enqueue_effort(len(new.messages), new.fields, new.deduped)

@@ -22,7 +22,6 @@ from ppmq.protocol.frames import Message
 
 # The holding queue keeps an auto-created topic's messages until a subscriber is bound for them.
 HOLDING = ""
-_FEW_QUEUES = 4
 
 
 class TopicServices(Struct, frozen=True):
@@ -77,8 +76,11 @@ class Topic:
     def has_subscribers(self) -> bool:
         return len(self.queues) > (HOLDING in self.queues) or bool(self.deleting_queues)
 
-    def append(self, batch: Batch) -> None:
-        """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this."""
+    def append(self, batch: Batch, sync_follows: bool) -> None:
+        """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this.
+
+        If no other frame comes before this turn's sync, the queues may take the batch during that.
+        """
         settings, state, observers = self.settings, self.log.state, self._services.observers
         first, full_form = state.last_offset + 1, False
         for observer in observers:
@@ -88,7 +90,7 @@ class Topic:
         lines = self.log.append(batch, deduped, full_form)
         if self._retention or (state.history_from and not self.orphaned):
             self.history.extend(first, batch.options.retention or self._retention)
-        self._fan_out(batch, first, deduped)
+        self._fan_out(batch, first, deduped, sync_follows)
         for observer in observers:
             observer.published(settings, state.epoch, first, batch, lines)
         if batch.fields & RETAIN:
@@ -150,20 +152,34 @@ class Topic:
             timers.append(holding.store.timers.timer)
         return timers
 
-    def _fan_out(self, batch: Batch, first: int, deduped: bool) -> None:
-        """Hand the batch to the queues now, if this turn can afford that, or else over the next ones."""
+    def _fan_out(self, batch: Batch, first: int, deduped: bool, sync_follows: bool) -> None:
+        """Hand the batch to the queues in this turn, if it can afford that, or else over the next ones."""
         context, count = self._services.context, len(batch.messages)
-        queues, spent = [queue for queue in self.queues.values() if queue.routes], context.effort
+        queues, cost = [queue for queue in self.queues.values() if queue.routes], 0
         for queue in queues:
-            spent += queue.enqueue_effort(count, batch.fields, deduped)
-        if self.log.state.fan_out or (queues and spent > context.effort_limit + effort.TURN):
+            cost += queue.enqueue_effort(count, batch.fields, deduped)
+        if self.log.state.fan_out or (queues and context.effort + cost > context.effort_limit + effort.TURN):
             self.sliced_fan_out.start(first)
             return
-        context.effort = spent
-        size_bytes, copy_lines = len(batch.encoded), len(queues) <= _FEW_QUEUES
-        new = Appended(first, batch.messages, batch.fields, deduped, self._now_ns(), size_bytes, copy_lines)
+        context.effort += cost
+        size_bytes = len(batch.encoded)
+        new = Appended(first, batch.messages, batch.fields, deduped, self._now_ns(), size_bytes, len(queues))
+        if sync_follows and cost >= effort.DURING_SYNC and self._may_enqueue_lazily(deduped):
+            self.sliced_fan_out.run_during_sync(new)
+            return
         for queue in queues:
             queue.enqueue(new)
+
+    def _may_enqueue_lazily(self, deduped: bool) -> bool:
+        """Say whether a restart could enqueue from the log with the same outcome, and nobody be misled.
+
+        It would not know which jobs were replaced while a worker kept them. Calls that end and messages that
+        are evicted are reported to others.
+        """
+        if deduped and any(queue.store.state.has_keepers for queue in self.queues.values()):
+            return False
+        is_limited = self.settings.max_queued or self.settings.max_bytes
+        return not (is_limited or self.log.state.has_calls or HOLDING in self.queues)
 
     def _trim(self, incoming_bytes: int) -> None:
         if self.settings.max_bytes and self.settings.when_full == "drop":

@@ -90,15 +90,14 @@ class JournaledStore:
             self._level.mark_format()
             self._checkpoint(batch)
             return
+        self._recent.update(batch)
+        self._recent_bytes += len(entry)
         try:
             self._journal.append(entry, during_sync)
         except OSError as fault:
             # On a copy-on-write file system the disk may be full. LevelDB can then still use the reserve.
             log.warning("cannot write to the journal in %s: %s", self._level.path, fault)
-            self._checkpoint(batch)
-        else:
-            self._recent.update(batch)
-            self._recent_bytes += len(entry)
+            self._checkpoint({})
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         cause = self._level.no_space_reason(wanted_bytes + self._recent_bytes)
