@@ -1,11 +1,13 @@
 """One live version of each key."""
 
 from random import Random
+from unittest.mock import patch
 
 import pytest
 
 from ppmq.backup.verifying import verify
 from ppmq.engine.queue.dedupe import index, index_buffer
+from ppmq.engine.queue.queue_store import QueueStore
 from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import keyed, payloads
@@ -108,6 +110,28 @@ def test_the_latest_keys_are_neither_written_nor_read_and_are_known_after_a_rest
     taken = b.connect().subscribe().drain()
     assert [m["Key"] for m in taken] == [f"key-{number}" for number in (7, *range(7), *range(8, 3001))]
     assert set(payloads(taken)) == {"new"}
+
+
+def test_a_long_backlog_is_replaced_again_and_again_without_reading_its_metadata():
+    b = EngineHarness(one_queue({"Dedupe": True}, {"BatchSize": 1000}))
+    b.publish(*(keyed(str(number), "first") for number in range(5000)))
+    b.publish(*(keyed(str(number), "second") for number in range(0, 5000, 50)))
+    with patch.object(QueueStore, "metadata", side_effect=AssertionError):
+        b.publish(*(keyed(str(number), "third") for number in range(0, 5000, 100)))
+    expected = ["first" if number % 50 else "second" if number % 100 else "third" for number in range(5000)]
+    assert (verify(b.store).findings, payloads(b.connect().subscribe().drain())) == ([], expected)
+    assert b.topic()["bytes"] == 0
+
+
+def test_a_remembered_replacement_is_forgotten_when_a_version_that_expires_takes_its_place():
+    b = EngineHarness(one_queue({"Dedupe": True, "Expire": True}, {"BatchSize": 1000}), clock=HandClock())
+    b.publish(*(keyed(str(number), "first") for number in range(5000)))
+    b.publish(keyed("0", "second"))
+    b.publish({**keyed("0", "third"), "Expires": b.instant(5)})
+    b.publish(keyed("0", "last"))
+    b.clock.tick(10)
+    assert payloads(b.connect().subscribe().drain()) == ["last"] + ["first"] * 4999
+    assert (b.topic()["bytes"], verify(b.store).findings) == (0, [])
 
 
 def test_the_oldest_keys_are_written_once_the_buffer_is_full(monkeypatch):

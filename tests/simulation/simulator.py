@@ -22,7 +22,7 @@ from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.engine.core import effort
 from ppmq.engine.engine import Engine
-from ppmq.engine.queue.dedupe import index_buffer
+from ppmq.engine.queue.dedupe import index_buffer, replacement_cache
 from ppmq.protocol.limits import KIB, MIB, Limits
 from ppmq.storage.interface import StoreFailed, StoreUnusable
 from ppmq.storage.leveldb import journal, journaled_store
@@ -94,6 +94,7 @@ class Simulator:
             },
             effort: {"TURN": turn, "SLICE": slice_, "DURING_SYNC": choice([0, 0, effort.DURING_SYNC])},
             index_buffer: {"_MOST_WEIGHT": choice([20, 300, 400_000]), "_RUN_WEIGHT": 8},
+            replacement_cache: {"_LEAST_POSITIONS": choice([0, replacement_cache._LEAST_POSITIONS])},
             journal: {
                 "os": FILE_CALLS,
                 "sync": Disk.sync_folder,

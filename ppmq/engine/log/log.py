@@ -1,7 +1,8 @@
 """A topic's log. Each message is stored once, and its bytes go when no queue, cursor or history holds it."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from msgspec import Struct, msgpack
@@ -137,6 +138,15 @@ class Log:
             self._close_record()
         page, bit = divmod(offset, PAGE)
         return self._load(page * PAGE + self._page(page).start_of(bit))
+
+    def records_of(self, offsets: Sequence[int]) -> Iterator[tuple[Record, Sequence[int]]]:
+        """Yield the records of held messages, each with its share of the offsets. Those must be in order."""
+        start = 0
+        while start < len(offsets):
+            record = self.record(offsets[start])
+            stop = bisect_left(offsets, record.first + record.count, start)
+            yield record, offsets[start:stop]
+            start = stop
 
     def is_queued(self, offset: int) -> bool:
         """Say whether any queue holds this message."""

@@ -1,7 +1,8 @@
 """A record: consecutive messages of one topic, stored as JSON that a delivery can carry undecoded."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from io import BytesIO
@@ -164,6 +165,15 @@ _decode_headers = json.Decoder(list[MessageHeader]).decode
 decode_record = msgpack.Decoder(Record).decode
 decode_messages = json.Decoder(list[Message]).decode
 encode_lines = json.Encoder().encode_lines
+
+
+def by_record(records: list[Record], offsets: Sequence[int]) -> Iterator[tuple[Record, Sequence[int]]]:
+    """Yield each record that has some of these offsets, with those. Both lists must be in order."""
+    start = 0
+    for record in records:
+        if start < (stop := bisect_left(offsets, record.first + record.count, start)):
+            yield record, offsets[start:stop]
+        start = stop
 
 
 def keys_in(items: bytes) -> list[str]:

@@ -1,6 +1,9 @@
 """Turns a queue's ready messages into deliveries, for its consumers in turn."""
 
+from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 from msgspec import json
@@ -8,7 +11,7 @@ from msgspec import json
 from ppmq.engine.core import effort
 from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, members, single
 from ppmq.engine.core.context import SLICE
-from ppmq.engine.log.record import Record, keys_in, with_fields
+from ppmq.engine.log.record import RECORD_BYTES, Record, by_record, keys_in, with_fields
 from ppmq.engine.queue.in_flight import Consumer, InFlightBatch, Worker
 from ppmq.engine.queue.lane import Lane
 from ppmq.engine.queue.queue_state import EXPIRED
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 DELIVERY_BYTES = 1 << 20
 # While others hold the shared buffer budget, a connection that has taken everything still gets this much.
 _SMALL_DELIVERY_BYTES = 64 << 10
+_BATCH_RECORDS_BYTES = (
+    3 * RECORD_BYTES
+)  # A batch in flight takes no further record once it has read this much.
 _DELIVERIES_A_TURN = 16
 _UNSENT_BYTES_A_UNIT = 50  # No buffer's budget sees what waits for a commit, so the turn's effort bounds it.
 
@@ -229,15 +235,14 @@ class QueueDispatcher:
         return delivery
 
     def _fill(self, delivery: Delivery, number: int, lane: Lane, page: int, waiting: int) -> None:
-        """Add the lane's next messages, as far as the plain ones among them share a record."""
+        """Add the lane's next messages of this page, as far as a few records hold the plain ones."""
         queue, consumer, base = self._queue, delivery.consumer, page << PAGE_BITS
         if consumer.restricted or delivery.small:
             self._fill_one(delivery, number, lane, base + lowest(waiting))
             return
-        stored, record = queue.store.with_metadata.page(page) & waiting, None
-        if plain := waiting ^ stored:
-            record = queue.log.record(base + lowest(plain))
-            waiting &= (1 << (record.first + record.count - base)) - 1
+        stored = queue.store.with_metadata.page(page) & waiting
+        if records := self._next_records(base, waiting, waiting ^ stored, delivery.room):
+            waiting &= (1 << records[-1].first + records[-1].count - base) - 1
         positions = members(waiting, base)[: delivery.room]
         waiting &= (2 << positions[-1] % PAGE) - 1
         if queue.rates.key_rate and (throttled := queue.rates.throttle(number, page, waiting)):
@@ -245,10 +250,14 @@ class QueueDispatcher:
             if not (waiting := waiting ^ throttled):
                 return
             positions = members(waiting, base)
-        if record and not waiting & stored:
-            keys, items = record.keys_of(positions), record.json_items(positions)
-            sent = InFlightBatch(consumer, number, page, waiting, positions, keys, record.deduped, {})
-        elif mixed := self._with_metadata(delivery, number, page, waiting, stored & waiting, record):
+        if not (stored := stored & waiting):
+            keys, pieces = list[str](), []
+            for record, inside in by_record(records, positions):
+                keys += record.keys_of(inside)
+                pieces.append(record.json_items(inside))
+            sent = InFlightBatch(consumer, number, page, waiting, positions, keys, records[0].deduped, {})
+            items = b",".join(pieces)
+        elif mixed := self._with_metadata(delivery, number, waiting, positions, stored, records):
             sent, items = mixed
         else:
             self._fill_one(delivery, number, lane, positions[0])
@@ -261,32 +270,51 @@ class QueueDispatcher:
         for position in positions[: len(sent.keys)]:
             self._fill_one(delivery, number, lane, position)
 
+    def _next_records(self, base: int, waiting: int, plain: int, room: int) -> list[Record]:
+        """Load the records that the next `room` waiting messages need, while they are alike and small."""
+        records, size_bytes, log = list[Record](), 0, self._queue.log
+        while plain and size_bytes < _BATCH_RECORDS_BYTES:
+            before = BITS[bit := lowest(plain)] - 1
+            if records and (waiting & before).bit_count() >= room:
+                break
+            record = log.record(base + bit)
+            if records and record.deduped != records[0].deduped:
+                break
+            records.append(record)
+            size_bytes, stop = size_bytes + len(record.stored), record.first + record.count - base
+            plain = plain >> stop << stop
+        return records
+
     def _with_metadata(
-        self, delivery: Delivery, number: int, page: int, mask: int, stored: int, record: Record | None
+        self,
+        delivery: Delivery,
+        number: int,
+        mask: int,
+        positions: Sequence[int],
+        stored: int,
+        records: list[Record],
     ) -> tuple[InFlightBatch, bytes] | None:
         """Gather the messages of the mask that precede the first one that needs a look of its own."""
-        store, base, size_bytes = self._queue.store, page << PAGE_BITS, delivery.size_bytes
-        deduped, now_ns = record and record.deduped, self._queue.context.wall.now_ns()
-        found: list[tuple[Reference, bytes]] = []
-        for reference in store.metadata_of(members(stored, base)):
+        store, page, size_bytes = self._queue.store, positions[0] >> PAGE_BITS, delivery.size_bytes
+        deduped, now_ns = records[0].deduped if records else None, self._queue.context.wall.now_ns()
+        lines, offsets, references = dict[int, bytes](), list(positions), dict[int, Reference]()
+        for reference in store.metadata_of(members(stored, page << PAGE_BITS)):
             line, is_deduped = self._line(reference)
             may_expire = reference.expires_ns and (delivery.during_sync or reference.expires_ns <= now_ns)
             is_alike = deduped is None or deduped == is_deduped
+            index = bisect_left(positions, position := reference.position)
             if reference.possible_poison or may_expire or not is_alike or size_bytes >= DELIVERY_BYTES:
-                mask &= BITS[reference.position - base] - 1
+                mask &= BITS[position % PAGE] - 1
+                positions, offsets = positions[:index], offsets[:index]
                 break
-            found.append((reference, line))
+            lines[position], offsets[index], references[reference.offset] = line, reference.offset, reference
             deduped, size_bytes = is_deduped, size_bytes + len(line)
         if not mask:
             return None
-        offsets = list(members(mask & ~stored, base))
-        lines = record.lines(offsets) if record else []
-        for reference, line in found:
-            index = (mask & BITS[reference.position - base] - 1).bit_count()
-            lines.insert(index, line)
-            offsets.insert(index, reference.offset)
-        items, references = b",".join(lines), {reference.offset: reference for reference, _ in found}
-        keys, consumer = keys_in(items), delivery.consumer
+        for record, inside in by_record(records, [*filterfalse(lines.__contains__, positions)]):
+            lines.update(zip(inside, record.lines(inside), strict=True))
+        items, consumer = b",".join(map(lines.__getitem__, positions)), delivery.consumer
+        keys = keys_in(items)
         return InFlightBatch(consumer, number, page, mask, offsets, keys, bool(deduped), references), items
 
     def _line(self, reference: Reference) -> tuple[bytes, bool]:

@@ -1,9 +1,9 @@
 """A lane: an ordered set of positions, stored as one bitmap for each page."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE_BITS, lowest, to_bytes
+from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, to_bytes
 from ppmq.engine.core.context import Context
 
 _NOWHERE = 1 << 62
@@ -56,6 +56,19 @@ class Lane:
         self.count += mask.bit_count()
         if self._read_from:
             self._rewind(page, mask)
+
+    def include(self, positions: Iterable[int]) -> None:
+        """Add those of these positions that are not there yet. They may lie anywhere."""
+        pages = self._pages
+        for position in positions:
+            page, bit = position >> PAGE_BITS, BITS[position % PAGE]
+            if not ((old := pages.get(page)) and not self._read_from):
+                if not self.page(page) & bit:
+                    self.add(page, bit)
+            elif not old & bit:  # A page that has positions lies between the head and the tail already.
+                pages[page] = old | bit
+                self._changed.add(page)
+                self.count += 1
 
     def remove(self, page: int, mask: int) -> None:
         left = self._pages[page] = self.page(page) ^ mask

@@ -3,7 +3,6 @@
 A subscriber's queue and an MQTT session's each have a QueueStore, and nothing else writes those keys.
 """
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
@@ -18,6 +17,7 @@ from ppmq.engine.core.durable_timers import DurableTimers, TimerState
 from ppmq.engine.log.log import Log
 from ppmq.engine.log.record import Record
 from ppmq.engine.queue.dedupe.index import DedupeIndex
+from ppmq.engine.queue.dedupe.replacement_cache import ReplacementCache
 from ppmq.engine.queue.lane import Lane
 from ppmq.engine.queue.observer import UNOBSERVED, QueueObserver
 from ppmq.engine.queue.queue_state import EXPIRED, QueueState, count_drops
@@ -33,6 +33,9 @@ from ppmq.engine.queue.reference import (
 
 _TIMER_SLACK_NS = 2_000_000
 _READ_AHEAD = 128  # A walk prefetches the metadata of this many positions.
+
+# An old version's position, its lane and whether it has metadata, and then the new version's offset and lane.
+Promotion = tuple[int, int, bool, int, int]
 
 
 class QueueOwner(Protocol):
@@ -95,7 +98,7 @@ class QueueStore:
     def observer(self) -> QueueObserver:
         return self._observer if self.log.state.has_calls else UNOBSERVED
 
-    # These three are made on first use, because a wide fan-out opens thousands of queues for a moment.
+    # These four are made on first use, because a wide fan-out opens thousands of queues for a moment.
 
     @cached_property
     def with_metadata(self) -> Lane:
@@ -105,6 +108,10 @@ class QueueStore:
     @cached_property
     def index(self) -> DedupeIndex:
         return DedupeIndex(self._writes, self._prefix + keys.DEDUPE)
+
+    @cached_property
+    def replacements(self) -> ReplacementCache:
+        return ReplacementCache()
 
     @cached_property
     def timers(self) -> DurableTimers:
@@ -207,34 +214,32 @@ class QueueStore:
         self.lane(to_lane).add(page, mask)
         self._writes.mark_dirty(self)
 
-    def replace_waiting(self, pairs: list[tuple[Reference, Reference]]) -> None:
-        """Replace each old version by its new one, which either takes its position or is plain.
+    def replace_waiting(self, in_place: list[Reference], promoted: list[Promotion], olds: list[int]) -> None:
+        """Replace the versions with the offsets `olds`, which wait in fresh lanes and have no timer.
 
-        The new ones share a page, and none of either has a timer. The caller updates the dedupe index.
+        A new version either takes the old one's position, or is plain in a more urgent lane. The new ones
+        share a page. The caller updates the dedupe index.
         """
         prefix, with_metadata, u64 = self._metadata_key, self.with_metadata, keys.u64
-        writes: dict[bytes, bytes | None] = {}
+        writes: dict[bytes, bytes | None] = {prefix + u64(new.position): _encode(new) for new in in_place}
+        with_metadata.include([new.position for new in in_place])
+        self.replacements.note(in_place, self.index.buffered)
         entering: dict[int, int] = defaultdict(int)  # The keys are lanes.
-        for old, new in pairs:
-            page, bit = old.position >> PAGE_BITS, BITS[old.position % PAGE]
-            if new.position == old.position:
-                writes[prefix + u64(old.position)] = _encode(new)
-                if old.position == old.offset:
-                    with_metadata.add(page, bit)
-                continue
-            self.lanes[old.lane].remove(page, bit)
-            entering[new.lane] |= BITS[new.offset % PAGE]
-            if old.position != old.offset:
-                writes[prefix + u64(old.position)] = None
+        for position, lane, has_metadata, offset, new_lane in promoted:
+            page, bit = position >> PAGE_BITS, BITS[position % PAGE]
+            self.lanes[lane].remove(page, bit)
+            entering[new_lane] |= BITS[offset % PAGE]
+            if has_metadata:
+                writes[prefix + u64(position)] = None
                 with_metadata.remove(page, bit)
-        page = pairs[0][1].offset >> PAGE_BITS
+        page = (in_place[0].offset if in_place else promoted[0][3]) >> PAGE_BITS
         for lane, mask in entering.items():
             self.lane(lane).add(page, mask)
-        self.log.hold(page, mask_of([new.offset for _, new in pairs]))
-        self.log.release_all([old.offset for old, _ in pairs])
-        self.observer.left(self.log, (old.offset for old, _ in pairs))
-        self.state.enqueued += len(pairs)
-        self.state.replaced += len(pairs)
+        self.log.hold(page, mask_of([new.offset for new in in_place]) + sum(entering.values()))
+        self.log.release_all(olds)
+        self.observer.left(self.log, olds)
+        self.state.enqueued += len(olds)
+        self.state.replaced += len(olds)
         self._writes.update(writes)
         self._writes.mark_dirty(self)
 
@@ -259,14 +264,11 @@ class QueueStore:
         self._writes.mark_dirty(self)
 
     def drop_plain(self, lane: int, page: int, mask: int, reason: str) -> None:
-        offsets = rest = members(mask, page << PAGE_BITS)
-        while rest:
-            record = self.log.record(rest[0])
-            inside = bisect_left(rest, record.first + record.count)
+        offsets = members(mask, page << PAGE_BITS)
+        for record, inside in self.log.records_of(offsets):
             if record.deduped:
-                self.index.remove(record.keys_of(rest[:inside]))
-                self._context.effort += effort.KEYED_MESSAGE * inside
-            rest = rest[inside:]
+                self.index.remove(record.keys_of(inside))
+                self._context.effort += effort.KEYED_MESSAGE * len(inside)
         self.lanes[lane].remove(page, mask)
         self.log.release(page, mask)
         self._exited(page, mask, lane == DELAYED)
@@ -356,6 +358,7 @@ class QueueStore:
         if reference.has_metadata():
             position = keys.u64(reference.position)
             self.with_metadata.add(page, mask)
+            self.replacements.forget(reference.position)
             self._writes.put(self._metadata_key + position, _encode(reference))
             if at_ns := reference.timer_ns():
                 self.timers.add(at_ns, position)

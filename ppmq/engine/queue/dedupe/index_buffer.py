@@ -4,7 +4,6 @@ Keys come in random order, which is what a sorted store handles worst, and most 
 is written only once it has waited behind many others. A start rebuilds the rest from the lanes and records.
 """
 
-from bisect import bisect_left
 from collections import deque
 
 from ppmq.engine.core import effort
@@ -98,6 +97,7 @@ class IndexBuffer:
     def _set_range(self, start: int, stop: int) -> None:
         store = self._store
         store.index.buffered = range(start, stop)
+        store.replacements.forget_before(start if start < stop else None)
         store.state.buffered = (start, stop) if start < stop else None
         if not store.closed:
             store.mark_dirty()
@@ -110,7 +110,6 @@ class IndexBuffer:
             places, size_bytes = self._read(start, stop)
             index.table.add_new(places)
             self._add_run(stop, _weight(stop - start, size_bytes))
-
             start = stop
         if index.table.count == self._store.size() + self._store.count(DEAD):
             index.stored.use_filter(self._budget.key_filter)
@@ -129,13 +128,10 @@ class IndexBuffer:
                 priorities |= dict.fromkeys(
                     members(mask & ~stored, base), Reference.plain(number, 0).priority
                 )
-            plain = sorted(priorities)
-            while plain:
-                record = store.log.record(plain[0])
-                inside, size_bytes = bisect_left(plain, record.offsets.stop), size_bytes + len(record.stored)
-                for key, position in zip(record.keys_of(plain[:inside]), plain, strict=False):
+            for record, inside in store.log.records_of(sorted(priorities)):
+                size_bytes += len(record.stored)
+                for key, position in zip(record.keys_of(inside), inside, strict=True):
                     places[key] = position, priorities[position]
-                del plain[:inside]
             for reference in store.metadata_of(members(stored, base)):
                 line = reference.line or store.log.record(reference.offset).line(reference.offset)
                 places[keys_in(line)[0]] = reference.position, reference.priority

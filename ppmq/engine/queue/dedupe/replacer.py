@@ -1,6 +1,6 @@
 """How the newer version of a key replaces the older one in a queue."""
 
-from bisect import bisect_left
+from itertools import chain
 
 from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS
 from ppmq.engine.core.context import Context
@@ -8,7 +8,7 @@ from ppmq.engine.queue.groups import Groups
 from ppmq.engine.queue.in_flight import InFlightTable
 from ppmq.engine.queue.kept_jobs import KeptJobs
 from ppmq.engine.queue.queue_state import EXPIRED
-from ppmq.engine.queue.queue_store import QueueStore
+from ppmq.engine.queue.queue_store import Promotion, QueueStore
 from ppmq.engine.queue.reference import DEAD, DELAYED, Reference, fresh_lane
 from ppmq.engine.queue.retries import Retries
 from ppmq.protocol.frames import Message
@@ -39,32 +39,34 @@ class Replacer:
         None of it may wait or expire, and neither it nor the queue may have groups.
         """
         store, moved = self._store, dict[str, tuple[int, int]]()
-        lanes, with_metadata = store.lanes, store.with_metadata.page
-        pairs: dict[int, tuple[Reference, Reference]] = {}  # Each is under the new version's position.
+        lanes, with_metadata, replacing = store.lanes, store.with_metadata.page, store.replacements.offset_at
+        in_place, promoted = list[Reference](), list[Promotion]()
+        olds: dict[int, int] = {}  # Each old version's offset is under its new version's position.
         for offset, message, entry in repeats:
             key, priority = message.key or "", message.priority
             position, old_priority = moved.get(key, entry)
-            if position in pairs:  # The key has come before in this batch.
-                self._replace_waiting(pairs, copy_lines)
+            if position in olds:  # The key has come before in this batch.
+                self._replace_waiting(in_place, promoted, olds, copy_lines)
             page, bit, number = position >> PAGE_BITS, BITS[position % PAGE], 2 * old_priority + 1
-            if with_metadata(page) & bit:
-                old: Reference | None = store.metadata(position)
-            else:
-                old = Reference(position, position, old_priority, number)
-            if old and not old.expires_ns and (lane := lanes.get(number)) and lane.waiting(page) & bit:
+            if (lane := lanes.get(number)) and lane.waiting(page) & bit:
+                old_offset = position
+                if with_metadata(page) & bit:
+                    old_offset = replacing(position) or self._offset_without_timer(position)
                 # This is the usual case, in which the older version has neither been sent nor has a timer.
-                if priority >= old_priority:
-                    pairs[position] = old, Reference(position, offset, old_priority, number)
-                else:
-                    pairs[offset] = old, Reference(offset, offset, priority, 2 * priority + 1)
-                    moved[key] = offset, priority
-                continue
+                if old_offset and priority >= old_priority:
+                    olds[position] = old_offset
+                    in_place.append(Reference(position, offset, old_priority, number))
+                    continue
+                if old_offset:
+                    olds[offset], moved[key] = old_offset, (offset, priority)
+                    promoted.append((position, number, old_offset != position, offset, 2 * priority + 1))
+                    continue
             new = Reference(offset, offset, priority, fresh_lane(priority))
             if old := store.at(position, old_priority):
                 self.replace(old, new, now_ns, copy_lines)
             store.add(new)
             moved[key], lanes = (new.position, new.priority), store.lanes
-        self._replace_waiting(pairs, copy_lines)
+        self._replace_waiting(in_place, promoted, olds, copy_lines)
         store.index.update(moved)
 
     def replace(
@@ -108,21 +110,25 @@ class Replacer:
                 new.lane = fresh_lane(new.priority)
         return in_place
 
-    def _replace_waiting(self, pairs: dict[int, tuple[Reference, Reference]], copy_lines: bool) -> None:
+    def _offset_without_timer(self, position: int) -> int:
+        """Return the offset of the message that has metadata at this position, or 0 if it expires."""
+        old = self._store.metadata(position)
+        return 0 if old.expires_ns else old.offset
+
+    def _replace_waiting(
+        self, in_place: list[Reference], promoted: list[Promotion], olds: dict[int, int], copy_lines: bool
+    ) -> None:
+        """Carry out the replacements that were gathered, and empty their lists."""
         if copy_lines:
-            self._copy_lines([new for _, new in pairs.values() if new.position != new.offset])
-        if pairs:
-            self._store.replace_waiting(list(pairs.values()))
-            pairs.clear()
+            self._copy_lines(in_place)
+        if olds:
+            self._store.replace_waiting(in_place, promoted, list(olds.values()))
+            for gathered in (in_place, promoted, olds):
+                gathered.clear()
 
     def _copy_lines(self, references: list[Reference]) -> None:
         """The references must be in the order of their offsets."""
-        offsets, start = [reference.offset for reference in references], 0
-        while start < len(offsets):
-            record = self._store.log.record(offsets[start])
-            stop = bisect_left(offsets, record.first + record.count)
-            for reference, line in zip(
-                references[start:stop], record.lines(offsets[start:stop]), strict=True
-            ):
-                reference.line = line if len(line) <= _COPIED_BYTES else None
-            start = stop
+        records = self._store.log.records_of([reference.offset for reference in references])
+        lines = chain.from_iterable(record.lines(inside) for record, inside in records)
+        for reference, line in zip(references, lines, strict=True):
+            reference.line = line if len(line) <= _COPIED_BYTES else None
