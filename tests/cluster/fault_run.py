@@ -22,6 +22,10 @@ class FaultRun:
     def stop_the_leader(self):
         self._replace_the_leader(signal.SIGTERM)
 
+    def kill_a_follower(self):
+        leader = self.cluster.leader()
+        next(node for node in self.cluster.nodes if node is not leader).restart()
+
     def freeze_the_leader(self):
         (frozen := self.cluster.leader()).freeze()
         self.cluster.leader(but=frozen)
@@ -45,6 +49,7 @@ class FaultRun:
 
     FAULTS = (
         kill_the_leader,
+        kill_a_follower,
         freeze_the_leader,
         restart_the_database,
         lose_a_member_of_etcd_and_then_the_quorum,
@@ -64,11 +69,16 @@ class FaultRun:
 
 @contextmanager
 def fault_run(store="postgresql"):
-    """Run three nodes and three members of etcd under the load, which is checked at the end."""
+    """Run three nodes and three members of etcd under the load, which is checked at the end, as is the store."""
     with ExitStack() as held:
         etcd, database = held.enter_context(closing(Etcd(3))).start(), server(store)
         cluster = held.enter_context(
             closing(Cluster(etcd, database.url(), {"Lease": "2s"}, **config(_KINDS)))
         )
-        load = held.enter_context(Load(cluster.form("abc"), _KINDS, pause_s=0.01).running())
-        yield FaultRun(cluster, etcd, database, load)
+        nodes = cluster.form("abc")
+        with Load(nodes, _KINDS, pause_s=0.01).running() as load:
+            yield FaultRun(cluster, etcd, database, load)
+        for node in nodes:
+            assert node.stop(signal.SIGTERM) == 0
+        verified = nodes[0].run("verify")
+        assert verified.returncode == 0, verified

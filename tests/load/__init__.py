@@ -7,25 +7,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.load.calls import Calls
 from tests.load.cursor import Cursor
 from tests.load.frames import Frames
 from tests.load.groups import Groups
 from tests.load.keyed import Keyed
 from tests.load.mqtt import MqttSession
-from tests.load.target import Target
+from tests.load.target import PATIENCE_S, Target
+from tests.load.tasks import Tasks
 from tests.network_rig import EVERYONE
 from tests.rig import unused_port
 
-KINDS = (Frames, Keyed, Cursor, Groups, Calls, MqttSession)
-_PATIENCE_S = 60
+KINDS = (Frames, Keyed, Cursor, Groups, Tasks, MqttSession)
 
 
 def config(kinds=KINDS):
     """Return the keys that a daemon's config needs for these kinds of work."""
     return {
         "Anonymous": EVERYONE,
-        "Subscribers": [{"Name": "s", "MaxInFlight": 200}],
+        "Subscribers": [{"Name": "s", "MaxInFlight": 200}, {"Name": Tasks.TOPIC["Name"]}],
         "Topics": [{"Subscribers": ["s"], **kind.TOPIC} for kind in kinds if kind.TOPIC],
     }
 
@@ -62,6 +61,10 @@ class Load:
                 self._await_arrivals()
                 for work in works:
                     work.check()
+            except Exception as error:
+                for daemon in target.daemons:  # Their folders are gone by the time that anybody looks.
+                    error.add_note("\n".join(["A daemon's log ends:", *daemon.log().splitlines()[-25:]]))
+                raise
             finally:
                 target.close()
                 for work in works:
@@ -75,7 +78,7 @@ class Load:
 
     def wait_until(self, condition, complaint="the condition never held"):
         """Poll like `eventually`, but end as soon as a client has seen something wrong."""
-        deadline_s = time.monotonic() + _PATIENCE_S
+        deadline_s = time.monotonic() + PATIENCE_S
         while self._raise_failures() or not condition():
             assert time.monotonic() < deadline_s, complaint
             time.sleep(0.005)

@@ -4,9 +4,8 @@ from functools import partial
 from typing import ClassVar
 
 import ppmq
+from tests.load.target import PATIENCE_S
 from tests.load.work import QueueWork
-
-_PATIENCE_S = 60
 
 
 class PythonClients(QueueWork):
@@ -17,7 +16,7 @@ class PythonClients(QueueWork):
         self.received, self._epochs = {}, set()
 
     def set_up(self):
-        self._client = ppmq.connect(",".join(node.address for node in self.target.daemons))
+        self._client = ppmq.connect(self.target.address)
         self._messages = self._client.subscribe(self.topic, "s")
 
     def publishers(self):
@@ -47,7 +46,7 @@ class PythonClients(QueueWork):
     def _publish(self, name, addresses):
         """The keyed one publishes its last message once more. The plain one relies on the client's resend."""
         is_keyed = name == "keyed"
-        with ppmq.connect(",".join(addresses), timeout=_PATIENCE_S) as mq:
+        with ppmq.connect(",".join(addresses), timeout=PATIENCE_S) as mq:
             for number in self.target.rounds():
                 for payload in (f"{name} {number}", f"{name} {max(0, number - 1)}")[: 1 + is_keyed]:
                     reply = mq.publish(self.topic, payload, idempotency_key=payload if is_keyed else None)

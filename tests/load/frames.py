@@ -1,6 +1,5 @@
 """Several publishers send frames once each. What is confirmed arrives, and no frame is torn or doubled."""
 
-import time
 from functools import partial
 from itertools import count
 from typing import ClassVar
@@ -51,10 +50,7 @@ class Frames(QueueWork):
         return name + self.target.padding * (_LARGE_FACTOR if is_large else 1)
 
     def _publish(self, peer):
-        for _ in self.target.rounds():
-            if len(self.confirmed) - len(self.seen) > _BACKLOG:
-                time.sleep(0.01)
-                continue
+        for _ in self.target.rounds(lambda: len(self.confirmed) - len(self.seen) > _BACKLOG):
             frame = next(self._numbers)
             names = [f"{frame}-{index}" for index in range(_FRAME_MESSAGES)]
             if reply := self.target.try_once(peer, topic=self.topic, messages=[*map(self._message, names)]):

@@ -1,7 +1,6 @@
 """Two workers share the messages of groups, which must come in order and one at a time."""
 
 import random
-import time
 from collections import Counter
 from typing import ClassVar
 
@@ -37,7 +36,6 @@ class Groups(QueueWork):
             if number > self.handled[group]:
                 self.handled[group] = number
         self._handled_count += len(messages)
-        return {}
 
     def check(self):
         assert self.handled == self.published, "a group's last messages never came"
@@ -48,9 +46,7 @@ class Groups(QueueWork):
 
     def _frames(self):
         chance = random.Random(0)
-        for number in self.target.rounds():
-            while len(self.confirmed) - self._handled_count > _BACKLOG and not self.target.closed.is_set():
-                time.sleep(0.01)
+        for number in self.target.rounds(lambda: len(self.confirmed) - self._handled_count > _BACKLOG):
             messages = []
             for _ in range(_FRAME_MESSAGES):
                 group = f"g{number // 4 + chance.randrange(_LIVE_GROUPS)}"

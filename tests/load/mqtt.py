@@ -1,7 +1,6 @@
 """A device publishes at QoS 1 to one with a lasting session, which must get every message, in order."""
 
 import socket
-import time
 from functools import partial
 
 from tests.load.work import Work
@@ -50,13 +49,11 @@ class MqttSession(Work):
 
     def _publish(self, device):
         device.connect("sensor")
-        for _ in self.target.rounds():
-            if self.confirmed - self.arrived > _BACKLOG:
-                time.sleep(0.01)
-            elif device.publish(_NAME, str(self.confirmed + 1)) < 0x80:
+        for _ in self.target.rounds(lambda: self.confirmed - self.arrived > _BACKLOG):
+            if (reason := device.publish(_NAME, str(self.confirmed + 1))) < 0x80:
                 self.confirmed += 1
             else:
-                self.target.note_refusal("mqtt")
+                self.target.note_refusal("mqtt", reason)
 
     def _receive(self, device):
         assert _resume(device), "the session was lost"

@@ -4,14 +4,15 @@ from contextlib import closing
 
 import pytest
 
+from ppmq import Task
 from tests.forked import ForkedDaemon
-from tests.load import Load, single_config
-from tests.load.calls import Calls
+from tests.load import Load, single_config, target
 from tests.load.cursor import Cursor
 from tests.load.frames import Frames
 from tests.load.groups import Groups
 from tests.load.keyed import Keyed
 from tests.load.mqtt import MqttSession
+from tests.load.tasks import Tasks
 from tests.mqtt.device import Device
 from tests.rig import Peer
 
@@ -41,6 +42,18 @@ def store_a_frame_twice(monkeypatch):
         return ask(peer, **frame)
 
     monkeypatch.setattr(Peer, "ask", twice)
+
+
+def replace_call(replaced, *numbers):
+    def plant(monkeypatch):
+        def spoiled(task, number):
+            calls = [enqueue(task, each) for each in (numbers if number == replaced else [number])]
+            return calls[0]
+
+        enqueue = Task.enqueue
+        monkeypatch.setattr(Task, "enqueue", spoiled)
+
+    return plant
 
 
 def lose_an_mqtt_message(monkeypatch):
@@ -73,7 +86,9 @@ MISHAPS = {
         change_messages(lambda message: message | {"OrderKey": ""}),
         "before the one ahead of it",
     ),
-    "result": ([Calls], change_frames(lambda frame: {"results": {}}), "call 1: "),
+    "result": ([Tasks], replace_call(1, 2), "call 1 has a wrong result"),
+    "task order": ([Tasks], replace_call(9, 9, 1), "ran after a later one"),
+    "doubled call": ([Tasks], replace_call(1, 1, 1), "lost or doubled"),
     "session": ([MqttSession], lose_an_mqtt_message, "skipped or overtaken"),
 }
 
@@ -92,3 +107,9 @@ def test_the_load_notices(kinds, plant, complaint, monkeypatch):
         pytest.raises(AssertionError, match=complaint),
     ):
         run(daemon)
+
+
+def test_a_connection_that_falls_silent_is_not_replaced(monkeypatch):
+    monkeypatch.setattr(target, "PATIENCE_S", 0.05)
+    with closing(ForkedDaemon()) as daemon, pytest.raises(TimeoutError):
+        target.Target([daemon.start()], 0, 0).keep_connected(Peer.read)

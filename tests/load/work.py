@@ -39,14 +39,15 @@ class Work:
 
 
 class QueueWork(Work):
-    """Its publishers fill a topic, and its workers drain the queue of the subscriber `s`."""
+    """Its publishers fill a topic, and its workers drain the queue of the subscriber `s`, or of its own."""
 
     WORKERS = 1
 
     def __init__(self, target, others):
         super().__init__(target, others)
-        self.topic = self.TOPIC["Name"]
+        self.topic, [self.subscriber] = self.TOPIC["Name"], self.TOPIC.get("Subscribers", ["s"])
         self.confirmed = {}  # This has each message's name, by its offset.
+        self.acked = set()  # The acks of these offsets were confirmed, to any of its workers.
 
     def readers(self):
         workers = (_Worker(self) for _ in range(self.WORKERS))
@@ -56,8 +57,7 @@ class QueueWork(Work):
         """Look at a delivery as it arrives."""
 
     def handle(self, messages):
-        """Finish a delivery, and return any further fields for the frame that acks it."""
-        return {}
+        """Finish a delivery, just before it is acked."""
 
     def publish_in_turn(self, frames):
         """Send each frame until it is confirmed. A frame comes with the names of its messages."""
@@ -76,7 +76,8 @@ class QueueWork(Work):
         self.target.keep_connected(talk)
 
     def counts(self):
-        counts = self.target.ask(command="STATS", topic=self.topic)["topics"][self.topic]["subscribers"]["s"]
+        topic = self.target.ask(command="STATS", topic=self.topic)["topics"][self.topic]
+        counts = topic["subscribers"][self.subscriber]
         assert counts["enqueued"] == sum(counts[name] for name in COUNTS), counts
         return counts
 
@@ -89,18 +90,20 @@ class _Worker:
     """Only a lost connection or a failure of the store excuses a second delivery, and never after an ack."""
 
     def __init__(self, work):
-        self._work, self._target, self._acked = work, work.target, set()
+        self._work, self._target = work, work.target
 
     def work(self, peer):
-        target, queue = self._target, {"topic": self._work.topic, "subscriber": "s"}
+        target, queue = self._target, {"topic": self._work.topic, "subscriber": self._work.subscriber}
         # For each offset, `sent` has how many failures there had surely been before it was sent.
         unacked, sent, failures = deque(), {}, target.store_failures()
+        # Another worker's later ack proves nothing, since what this one reads may have been sent before it.
+        acked = self._work.acked.copy()
 
         def receive():
             if not (messages := (peer.next_frame() or {}).get("messages")):
                 raise ConnectionError("the daemon closed the connection")
             for offset in (message["Offset"] for message in messages):
-                assert offset not in self._acked, "a message came again after a confirmed ack"
+                assert offset not in acked, "a message came again after a confirmed ack"
                 assert offset not in sent or sent[offset] < target.store_failures(), "a message came twice"
                 sent[offset] = failures
             self._work.receive(messages, self)
@@ -112,10 +115,12 @@ class _Worker:
                 receive()
             (messages, before_delivery), before_ack = unacked.popleft(), target.store_failures()
             offsets = [message["Offset"] for message in messages]
-            is_confirmed = target.try_once(peer, acks=offsets, **queue, **self._work.handle(messages))
+            self._work.handle(messages)
+            is_confirmed = target.try_once(peer, acks=offsets, **queue)
             while peer.pushed:  # These came ahead of the confirm.
                 receive()
             failures = before_ack
             if is_confirmed and target.store_failures() == before_delivery:
-                self._acked.update(offsets)
+                acked.update(offsets)
+                self._work.acked.update(offsets)
             self._work.steps += bool(is_confirmed)

@@ -20,8 +20,7 @@ class ReleasedClients(QueueWork):
         self._folder = Path(self._scratch.name)
         for name in (*_PUBLISHERS, *_READERS):
             (self._folder / name).touch()
-        address = ",".join(getattr(daemon, "address", daemon.socket) for daemon in self.target.daemons)
-        command = [*released_python(), Path(__file__).with_name("program.py"), address]
+        command = [*released_python(), Path(__file__).with_name("program.py"), self.target.address]
         self._processes = [
             subprocess.Popen([*command, part], cwd=self._folder) for part in ("worker", "clients")
         ]
