@@ -1,11 +1,12 @@
 """The mixed load, and connections of every protocol that come and go. Memory, descriptors and disk stay flat.
 
 .venv/bin/python scripts/soak.py [MINUTES]
+
+Caches and times to live take some minutes to fill, so a run of much less than 20 may seem to leak.
 """
 
 import asyncio
 import logging
-import os
 import socket
 import sys
 import time
@@ -15,7 +16,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 from threading import Event
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import aiohttp
 from paho.mqtt import publish
@@ -25,8 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import ppmq
 from ppmq.bench.workloads import payloads
-from ppmq.daemon.memory import private_bytes
-from tests.load import Load, config
+from tests.load import Load, config, growth
 from tests.rig import Daemon, Peer, unused_port
 
 HOST = "127.0.0.1"
@@ -49,7 +49,8 @@ CONFIG = {
             "MaxAttempts": 2,
             "DeadTTL": "5s",
         },
-        {"Name": "sensors", "History": {"Size": 1000}},
+        {"Name": "sensors", "History": {"Size": 1000}, "IdempotencyTTL": "1m"},
+        {"Name": "ticks"},
         {"Name": "pushed", "Subscribers": "dialled"},
     ],
 }
@@ -77,8 +78,29 @@ def tcp(daemon, number):
 
 def pushed(daemon, number):
     with closing(Peer(daemon.socket)) as peer:
-        peer.publish(*payloads(20), topic="pushed")
-        peer.ok(topic="pushed", subscriber="dialled", acks=[m["Key"] for m in daemon.listener.take()])
+        left = 20
+        assert peer.publish(*({"OrderKey": f"{number}.{n}"} for n in range(left)), topic="pushed")["ok"]
+        while left:
+            acks = [message["Key"] for message in daemon.listener.take()]
+            peer.ok(topic="pushed", subscriber="dialled", acks=acks)
+            left -= len(acks)
+
+
+def declared(daemon, number):
+    """The schedule is deleted, and the temporary subscriber goes by itself, with what it was sent."""
+    name = f"passing{number}"
+    with closing(Peer(daemon.socket)) as peer:
+        peer.ok(command="DECLARE", schedule=name, topic="ticks", options={"Cron": "* * * * * *"})
+        peer.ok(command="OPEN", topic="ticks", subscriber=name, ttl="1s")
+        assert peer.subscribe("ticks", name).take()
+        peer.ok(command="DELETE", schedule=name)
+
+
+def post(daemon, number):
+    headers = {"Content-Type": "application/x-ndjson", "Idempotency-Key": str(number)}
+    lines = "\n".join(payloads(20)).encode()
+    with urlopen(Request(f"http://{HOST}:{HTTP}/topics/sensors", lines, headers)) as reply:
+        reply.read()
 
 
 def websocket(daemon, number):
@@ -121,41 +143,35 @@ def repeat(work, daemon, rounds, stop):
             return
 
 
-def sample(daemon):
-    pid, disk_bytes = daemon.process.pid, daemon.ask(command="STATS")["disk"]["bytes"]
-    return private_bytes(pid) / 2**20, len(os.listdir(f"/proc/{pid}/fd")), disk_bytes / 2**20
-
-
 def main(minutes):
     rounds, stop, samples = Counter(), Event(), []
-    with closing(Daemon(**CONFIG)) as daemon, ThreadPoolExecutor(6) as pool:
+    kinds = (client, tcp, pushed, declared, post, websocket, mqtt, monitor)
+    with closing(Daemon(**CONFIG)) as daemon, ThreadPoolExecutor(len(kinds)) as pool:
         path = str(daemon.folder / "dialled.sock")
-        daemon.settings["Subscribers"] = [{"Name": "s"}, {"Name": "dialled", "Socket": path}]
+        dialled = {"Name": "dialled", "Socket": path, "Rate": "1000/s", "OrderKeyRate": "1/s"}
+        daemon.settings["Subscribers"] = [*config()["Subscribers"], dialled]
         daemon.listener = daemon.start().listen(path)
         with Load([daemon], padding=100, pause_s=0.05).running() as load:
-            kinds = (client, tcp, pushed, websocket, mqtt, monitor)
             futures = [pool.submit(repeat, work, daemon, rounds, stop) for work in kinds]
             end_s = time.monotonic() + 60 * minutes
             try:
                 while time.monotonic() < end_s and not any(future.done() for future in futures):
-                    samples.append(sample(daemon))
+                    samples.append(growth.sample(daemon))
                     time.sleep(1)
                     load.goes_on()
             finally:
                 stop.set()
             for future in futures:
                 future.result()
+        assert not load.target.lost_connections, "the daemon closed a connection of the load"
+        assert not load.target.refusals, load.target.refusals
         assert "Traceback" not in daemon.log(), daemon.log()
     print(f"{minutes:g} minutes; rounds:", *(f"{number:,} {name};" for name, number in rounds.items()))
     print(f"Every check held for {load.summary()}")
-    quarter, growths = len(samples) // 4, []
-    for name, values in zip(
-        ("MiB of memory", "descriptors", "MiB on disk"), zip(*samples, strict=True), strict=True
-    ):
-        peaks = [max(values[start * quarter : (start + 1) * quarter]) for start in range(4)]
-        print(f"{name}, at most in each quarter:", *(f"{peak:.1f}" for peak in peaks))
-        growths.append(peaks[3] / max(peaks[:2]))
-    return max(growths) > 1.2
+    for name, values in growth.by_quarter(samples).items():
+        print(f"{name} in each quarter:", *(f"{value:.1f}" for value in values))
+    leaks = growth.leaks(samples)
+    return f"These kept growing: {', '.join(leaks)}" if leaks else 0
 
 
 if __name__ == "__main__":
