@@ -69,7 +69,7 @@ class FaultRun:
 
 @contextmanager
 def fault_run(store="postgresql"):
-    """Run three nodes and three members of etcd under the load, which is checked at the end, as is the store."""
+    """Run three nodes and three members of etcd under the load. In the end, check it and the store."""
     with ExitStack() as held:
         etcd, database = held.enter_context(closing(Etcd(3))).start(), server(store)
         cluster = held.enter_context(

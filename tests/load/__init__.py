@@ -23,7 +23,7 @@ KINDS = (Frames, Keyed, Cursor, Groups, Tasks, MqttSession)
 def config(kinds=KINDS):
     """Return the keys that a daemon's config needs for these kinds of work."""
     return {
-        "Anonymous": EVERYONE,
+        "Anonymous": {**EVERYONE, "Subscribers": "#"},
         "Subscribers": [{"Name": "s", "MaxInFlight": 200}, {"Name": Tasks.TOPIC["Name"]}],
         "Topics": [{"Subscribers": ["s"], **kind.TOPIC} for kind in kinds if kind.TOPIC],
     }
@@ -58,7 +58,7 @@ class Load:
                 yield self
                 target.finishing.set()
                 self.wait_until(lambda: all(publisher.done() for publisher in publishers))
-                self._await_arrivals()
+                self.await_arrivals()
                 for work in works:
                     work.check()
             except Exception as error:
@@ -83,12 +83,13 @@ class Load:
             assert time.monotonic() < deadline_s, complaint
             time.sleep(0.005)
 
-    def summary(self):
-        return ", ".join(work.summary() for work in self.work.values())
-
-    def _await_arrivals(self):
+    def await_arrivals(self):
+        """Wait until the readers have all that was published. The publishers have ended, or are refused."""
         for work in self.work.values():
             self.wait_until(work.is_drained, f"{work.name} is never drained")
+
+    def summary(self):
+        return ", ".join(work.summary() for work in self.work.values())
 
     def _raise_failures(self):
         for future in self._futures:

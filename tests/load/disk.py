@@ -59,9 +59,14 @@ class Disk:
             _run("chattr", "-i", self._image)
 
     @contextmanager
-    def full(self):
-        """Another program takes every free byte, and gives it back."""
+    def full(self, at_once):
+        """Another program takes every free byte, and gives it back.
+
+        Unless it does so at once, it also takes what the daemon frees of its reserve meanwhile.
+        """
         with suppress(OSError), open(self.folder / "filler", "wb", buffering=0) as filler:
+            if at_once:  # This fails, and keeps what it has got.
+                os.posix_fallocate(filler.fileno(), 0, self._image.stat().st_size)
             while True:
                 filler.write(bytes(1 << 16))
         try:

@@ -49,12 +49,15 @@ def power_cuts(daemon, load, count, disk):
 
 
 def full_disks(daemon, load, count, disk):
+    """Deliveries and acks go on while the reserve lasts. Every other round may use it up."""
     refusals = load.target.refusals
-    for _ in range(count):
+    for at_once in islice(cycle([True, False]), count):
         _work_for_a_while(load)
-        with disk.full():
-            goal = refusals["disk_full"] + 50
-            load.wait_until(lambda goal=goal: refusals["disk_full"] > goal, "nothing is refused")
+        with disk.full(at_once):
+            goal = refusals.total() + 50
+            load.wait_until(lambda goal=goal: refusals.total() > goal, "nothing is refused")
+            if at_once:
+                load.await_arrivals()
     load.goes_on()
 
 

@@ -25,7 +25,7 @@ class Work:
         return []
 
     def is_drained(self):
-        """Return whether the daemon has nothing more for the readers. The publishers have ended."""
+        """Return whether the daemon has nothing more for the readers."""
         raise NotImplementedError
 
     def check(self):
