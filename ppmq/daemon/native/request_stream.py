@@ -19,7 +19,6 @@ _encode_into = json.Encoder().encode_into
 _RETRY_PAUSE = 20  # A deferred frame pauses this many times as long as its last try took.
 _REFUSALS_BEFORE_LOGIN = 100  # This is so few that a socket takes all the replies, read or not.
 _UNKNOWN_OUTCOME = Refused(Code.UNAVAILABLE, "the store failed; this frame may or may not have been stored")
-_DOWN = NoRoom(Code.UNAVAILABLE, "the store failed, and is not open again yet")
 
 
 class RequestStream:
@@ -70,7 +69,7 @@ class RequestStream:
                 return self.resume(engine)
         try:
             if engine is None:
-                raise _DOWN
+                raise NoRoom(Code.UNAVAILABLE, "the store failed, and is not open again yet")
             # This comes first, so that a failure in the engine is answered too.
             self._held_ids.append(frame.id)
             reply = engine.handle(self.client, frame, frame_bytes)
