@@ -32,7 +32,8 @@ _UNREAD_ALLOWANCE_BYTES = 4 * KIB  # It may leave this much of its replies unrea
 _LARGE_REPLY_BYTES = 1024 * KIB  # A large reply counts as this much while it is being built.
 _LAG_BYTES = 1024 * KIB  # A watcher may fall this far behind the live messages.
 _DEFERRED_OVERHEAD_BYTES = 4 * KIB
-_ACKS = re.compile(rb'[{,]\s*"acks"\s*:\s*\[\s*["0-9]', re.IGNORECASE)
+# This begins with a fixed byte, so that the search passes quickly over long payloads.
+_ACKS = re.compile(rb'"(?<!\\")acks"\s*:\s*\[\s*["0-9]', re.IGNORECASE)
 
 # The loop reads into these and hands them over at once, so all connections share them.
 _LARGE_READ = memoryview(bytearray(_TURN_BYTES))
