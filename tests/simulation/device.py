@@ -1,4 +1,4 @@
-"""An MQTT client with a lasting session, which must get each message of the whole topic exactly once."""
+"""An MQTT client with a lasting session. It gets each message once, unless that was published at QoS 0."""
 
 from ppmq.engine.log.batch import MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.session import FOREVER_S, SessionEntry, Subscription
@@ -7,6 +7,7 @@ from tests.simulation.config import WHOLE
 from tests.simulation.invariants import Unit, token_of
 
 _USER = "$anonymous"
+_UNDECLARED = "undeclared"  # No topic takes this name, so only the session stores its messages.
 
 
 class Device:
@@ -20,15 +21,17 @@ class Device:
         self._inbox = []  # The engine has sent these, and will flush them after its commit.
         self._answers = []
         self._unreleased = set()  # These are packet ids.
-        self._tokens = set()
+        self._tokens = set()  # It has received these.
+        self._at_qos0 = set()  # It has published these, which may be lost.
+        self._unconfirmed = []  # It has published these units at QoS 2 since the last commit.
         self._plans = []  # Each of these is given the engine's sessions in the next turn.
-        self._simulator.on_lost_engine.append(self._lose_connection)
+        self._simulator.on_lost_engine.append(self._lose_engine)
         self._plan(self._subscribe)
         self._simulator.settle()
 
     def act(self):
         chance = self._simulator.random.random()
-        self._plan(self._leave if chance < 0.05 else self._publish if chance < 0.3 else self._answer)
+        self._plan(self._leave if chance < 0.05 else self._publish if chance < 0.4 else self._answer)
 
     def end(self):
         """Call this once subscriber `a` has had every message."""
@@ -36,26 +39,37 @@ class Device:
         while not self._session or self._answers:
             self._plan(self._answer)
             simulator.settle()
-        missed = len(self._checker.received[WHOLE, "a"] ^ self._tokens)
+        owed, unsure = self._checker.received[WHOLE, "a"] - self._at_qos0, self._at_qos0.copy()
+        for unit in self._checker.units:
+            if unit.topic == _UNDECLARED:
+                (owed if unit.must_appear else unsure).update(unit.tokens)
+        assert self._tokens <= owed | unsure, "the device got a message that its topic does not have"
+        missed, perhaps = len(owed - self._tokens), len(unsure - self._tokens)
         dropped = simulator.ask(command="STATS", topic=WHOLE)["mqtt"]["dropped"]
-        assert missed == dropped, "the device's messages are unaccounted for"
+        simulator.events["session drops"] += dropped
+        assert missed <= dropped <= missed + perhaps, "the device's messages are unaccounted for"
 
     def _plan(self, action):
         self._plans.append(action)
         self._simulator.engine_loop.activate(self)
 
     def _subscribe(self, sessions):
-        sessions.subscribe(self._session, f"{WHOLE}/#", Subscription(2), replay=False)
+        for name in (f"{WHOLE}/#", _UNDECLARED):
+            sessions.subscribe(self._session, name, Subscription(2), replay=False)
 
     def _leave(self, sessions):
         sessions.detach(self._session)
         self._lose_connection()
 
     def _publish(self, sessions):
-        message = Message(payload=f"<{self._checker.new_token(Unit(WHOLE))}>")
-        sessions.ingress.publish(
-            WHOLE, make_batch([message], PublishOptions(mqtt=MqttOrigin(_USER, "device", 2)))
-        )
+        random = self._simulator.random
+        unit, qos = Unit(random.choice([WHOLE, _UNDECLARED])), random.choice([0, 2])
+        token = self._checker.new_token(unit)
+        self._unconfirmed.append(unit) if qos else self._at_qos0.add(token)
+        topic, route_key = sessions.ingress.resolve(unit.topic)
+        message = Message(payload=f"<{token}>", route_key=route_key)
+        options = PublishOptions(mqtt=MqttOrigin(_USER, "device", qos))
+        sessions.ingress.publish(topic, make_batch([message], options))
 
     def _answer(self, sessions):
         answers, self._answers = self._answers, []
@@ -66,6 +80,10 @@ class Device:
                 self.release(packet_id)
         if answers:
             sessions.router.wake(self._session)
+
+    def _lose_engine(self):
+        self._unconfirmed.clear()
+        self._lose_connection()
 
     def _lose_connection(self):
         self._session, self._inbox, self._answers, self._plans = None, [], [], []
@@ -88,7 +106,8 @@ class Device:
         return False
 
     def after_commit(self):
-        pass
+        while self._unconfirmed:
+            self._checker.confirmed(self._unconfirmed.pop())
 
     # Its session calls these.
 
@@ -96,8 +115,9 @@ class Device:
         return True
 
     def deliver(self, copies, qos, packet_ids, again):
-        assert qos == 2
-        self._inbox += zip(packet_ids, (token_of({"Payload": copy.payload}) for copy in copies), strict=True)
+        tokens = [token_of({"Payload": copy.payload}) for copy in copies]
+        assert all(qos == (0 if token in self._at_qos0 else 2) for token in tokens)
+        self._inbox += zip(packet_ids if qos else [None] * len(tokens), tokens, strict=True)
         return []
 
     def release(self, packet_id):
@@ -106,6 +126,11 @@ class Device:
     def flush(self):
         inbox, self._inbox = self._inbox, []
         for packet_id, token in inbox:
+            if packet_id is None:
+                assert token not in self._tokens, f"message {token} came twice at QoS 0"
+                self._tokens.add(token)
+                self._simulator.events["packets at QoS 0"] += 1
+                continue
             if token is None:
                 self._unreleased.discard(packet_id)
             elif packet_id not in self._unreleased:

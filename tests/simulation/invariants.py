@@ -3,7 +3,7 @@
 Each payload begins with a unique token.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ppmq.protocol.frames import NEVER
@@ -23,8 +23,9 @@ class Unit:
 
 
 def token_of(message):
-    assert message["Payload"], f"offset {message.get('Offset')} was purged, and is still there"
-    return int(message["Payload"][1:].partition(">")[0])
+    payload = message["Payload"]
+    assert payload, f"offset {message.get('Offset')} was purged, and is still there"
+    return int(payload[1 : payload.index(">")])
 
 
 class InvariantChecker:
@@ -35,6 +36,7 @@ class InvariantChecker:
         self.due_ns = {}  # by token, where no newer version can make it earlier
         self.received = defaultdict(set)  # tokens, by topic and subscriber
         self.acked = set()
+        self.nacked = Counter()  # By topic and subscriber, this counts the confirmed nacks.
         self._offsets = {}  # by token
         self._tokens = {}  # by topic and offset
         self.newest = 0  # Subscriber `a` has been sent the whole topic up to this offset.
@@ -130,7 +132,7 @@ class InvariantChecker:
                 if subscriber == "a":
                     assert topic["offset"] - topic["unqueued"] <= counts["enqueued"] <= topic["offset"], name
                 if subscriber in ("a", "b"):  # nobody deletes these, but `b` leaves the config at times
-                    ended = [counts[count] for count in ("enqueued", "acked", "expired", "dropped")]
+                    ended = [counts[count] for count in ("enqueued", "acked", "expired", "dropped", "failed")]
                     before = self._counts.get((name, subscriber), ended)
                     assert all(map(int.__le__, before, ended)), f"{name}: counts went back"
                     self._counts[name, subscriber] = ended
@@ -138,6 +140,9 @@ class InvariantChecker:
         assert not lost, f"{lost} vanished"
 
     def drained(self):
+        for name, topic in self._simulator.ask(command="STATS")["topics"].items():
+            if counts := topic["subscribers"].get("a"):
+                assert counts["failed"] >= self.nacked[name, "a"], f"{name}: failed attempts are not counted"
         for unit in self.units:
             if unit.topic in (WHOLE, ORDERED):
                 arrived = self.received[unit.topic, "a"].intersection(unit.tokens)

@@ -13,6 +13,9 @@ from ppmq.engine.calls.waiters import Waiters
 from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.engine.engine import Engine
 from ppmq.engine.log.log import Log
+from ppmq.engine.mqtt_sessions.ingress import MqttIngress
+from ppmq.engine.mqtt_sessions.queue import SessionQueue
+from ppmq.engine.mqtt_sessions.session_log import SessionLog
 from ppmq.engine.publish.receipts import Receipts
 from ppmq.engine.publish.transactions import Transactions
 from ppmq.engine.queue.dedupe.index import DedupeIndex
@@ -22,6 +25,7 @@ from ppmq.engine.queue.groups import Groups, group_id
 from ppmq.engine.queue.kept_jobs import KeptJobs
 from ppmq.engine.queue.queue_store import QueueStore
 from ppmq.engine.queue.rates import Rates
+from ppmq.engine.queue.recent_losses import RecentLosses
 from ppmq.engine.queue.retries import Failure, Retries
 from ppmq.engine.queue.workers import Workers
 from ppmq.engine.schedules.registry import Schedules
@@ -137,6 +141,22 @@ def finish_without_the_result(finish):
     return lambda self, call, queue, sent, result: finish(self, call, queue, sent, None)
 
 
+def die_without_the_detail(died):
+    return lambda *args: died(*args[:-1], None)
+
+
+def renew(_):
+    return lambda self, key: self._store(self.load(key))
+
+
+def defer_every_sync(publish):
+    def deferring(self, topic, batch):
+        with self._writes.deferred:
+            publish(self, topic, batch)
+
+    return deferring
+
+
 PLANTED = {
     # These are in the store.
     "a journal entry that is not synced": (Journal, "append", with_spoiled(FILE_CALLS, "fdatasync", skip)),
@@ -191,6 +211,16 @@ PLANTED = {
     "an outcome that is not stored": (Calls, "_store", store_open_calls_only),
     "a result that is not kept": (Calls, "finish", finish_without_the_result),
     "a call's waiter that is not told": (Waiters, "look_again", skip),
+    "a result that is kept for ever": (Calls, "_expire", renew),
+    "a cancel that does nothing": (Calls, "cancel", skip),
+    "progress that is not stored": (Calls, "set_progress", skip),
+    "a call without its MaxAttempts": (Calls, "attempt_limit", skip),
+    "a failed call without its traceback": (Calls, "died", die_without_the_detail),
+    "failed attempts that are not counted": (RecentLosses, "count_failures", skip),
+    "QoS 0 that reaches a worker before its sync": (MqttIngress, "_has_live_reader", skip),
+    "QoS 2 that is confirmed before its sync": (MqttIngress, "publish", defer_every_sync),
+    "packet ids that a restart forgets": (SessionQueue, "save", skip),
+    "drops for SessionBytes that are not counted": (SessionLog, "count_drops", skip),
     "a temporary subscriber that stays": (TemporarySubscribers, "_delete_if_unused", skip),
     "a temporary subscriber that goes while in use": (Workers, "is_subscribed", skip),
     "a window that is not shared": (QueueDispatcher, "_room", ignore_the_other_queues),

@@ -56,8 +56,12 @@ class Simulator:
         self.random, self.clock, self.events = Random(seed), HandClock(), Counter()
         self.disk = Disk(self.random, self.clock, self.events)
         self._level, self._history = Level(self.disk), History()
-        buffered_bytes = self.random.choice([256 * KIB, 256 * KIB, MIB, 32 * MIB])
-        self._limits = Limits(frame_bytes=160 * KIB, buffered_bytes=buffered_bytes, frame_time_ns=10 * 10**9)
+        self._limits = Limits(
+            frame_bytes=160 * KIB,
+            buffered_bytes=self.random.choice([256 * KIB, 256 * KIB, MIB, 32 * MIB]),
+            frame_time_ns=10 * 10**9,
+            session_bytes=self.random.choice([None, None, 64 * KIB]),
+        )
         self.settings = settings()
         self.peers = []
         self.generation = 0  # This counts the engines that were lost.
@@ -74,26 +78,24 @@ class Simulator:
     def installed(self):
         """Put the simulated parts in the place of the real ones, and shrink sizes so that bounds are met."""
         choice, names = self.random.choice, Random(self.random.random())
-        half_bytes, (turn, slice_) = (
-            choice([2 * KIB, 8 * KIB, 64 * KIB]),
-            choice([(150, 100), (25_000, 2500)]),
-        )
+        half_bytes = choice([2 * KIB, 8 * KIB, 64 * KIB])
+        turn, slice_ = choice([(150, 100), (effort.TURN, effort.SLICE)])
         replacements = {
             asyncio: {"get_running_loop": lambda: self.loop},
             secrets: {"token_hex": lambda size: names.randbytes(size).hex()},
             engine_loop: {"ThreadPoolExecutor": InlineExecutor},
             Engine: {"_work_during_sync": self._noting_writes(Engine._work_during_sync)},
-            fair_share: {"HALF_BYTES": choice([300, 20 * KIB, MIB])},
+            fair_share: {"HALF_BYTES": choice([300, 20 * KIB, fair_share.HALF_BYTES])},
             request_stream: {"monotonic": lambda: self.loop.time() + names.random() / 100},
             socket_layer: {"os": SOCKET_CALLS},
             connection: {
                 "os": SOCKET_CALLS,
-                "_TURN_FRAMES": choice([2, 512]),
+                "_TURN_FRAMES": choice([2, connection._TURN_FRAMES]),
                 "_UNREAD_REPLY_BYTES": 8 * KIB,
                 "_LAG_BYTES": 8 * KIB,
             },
             effort: {"TURN": turn, "SLICE": slice_, "DURING_SYNC": choice([0, 0, effort.DURING_SYNC])},
-            index_buffer: {"_MOST_WEIGHT": choice([20, 300, 400_000]), "_RUN_WEIGHT": 8},
+            index_buffer: {"_MOST_WEIGHT": choice([20, 300, index_buffer._MOST_WEIGHT]), "_RUN_WEIGHT": 8},
             replacement_cache: {"_LEAST_POSITIONS": choice([0, replacement_cache._LEAST_POSITIONS])},
             journal: {
                 "os": FILE_CALLS,
@@ -167,7 +169,7 @@ class Simulator:
         """Run `ppmq verify` on what is confirmed. Each opening of the store is compared with that."""
         copy = MemoryStore()
         copy._pairs.update(self._history.confirmed)
-        assert verify(copy).findings == []
+        assert not (findings := verify(copy).findings), findings
 
     def _end_process(self):
         self._level.lose_process()

@@ -1,5 +1,6 @@
 """A few seeds of the simulator, and proof that it notices faults. scripts/simulate.py runs thousands."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from traceback import extract_tb
 import pytest
 
 import ppmq
+from ppmq.engine.engine import Engine
 from tests.simulation.planted import PLANTED
 from tests.simulation.workload import simulate
 
@@ -34,6 +36,11 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
     of_features = {
         "deliveries",
         "packets",
+        "packets at QoS 0",
+        "session drops",
+        "progress reports",
+        "calls failed",
+        "calls cancelled",
         "ticks",
         "postponed",
         "calls done",
@@ -42,6 +49,16 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
         "clock jumps",
     }
     assert of_the_disk | of_clients | of_flow | of_features <= events.keys()
+
+
+def test_frames_that_are_refused_while_the_store_is_down_leave_nothing_in_memory():
+    def engines():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is Engine}
+
+    before = engines()
+    assert sum(simulate(seed)["unavailable"] for seed in range(3))
+    assert engines() <= before
 
 
 def test_a_seed_sends_the_same_bytes_in_another_process():

@@ -1,4 +1,4 @@
-"""The clients that subscribe, and ack, nack, postpone or extend what they are sent."""
+"""The clients that subscribe, and ack, nack, postpone, extend or report on what they are sent."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -83,15 +83,14 @@ class Workers:
             return
         worker = self._random.choice(busy)
         topic, chance = self._random.choice(worker.held)[0], self._random.random()
-        queue = {"topic": topic, "subscriber": worker.subscriber}
+        if topic == CALLS and self._random.random() < 0.5:
+            self._report_progress(worker)
         if chance < 0.65:
             self._ack(worker, topic, self._random.choice([1, 5, 100, 100]))
         elif chance < 0.77:
             self._postpone(worker, ORDERED if any(each == ORDERED for each, _ in worker.held) else topic)
         elif chance < 0.9:
-            offsets = [message["Offset"] for message in self._take(worker, topic, 3)]
-            fate = self._random.choice([{}, {}, {"delay": "1s"}, {"dead": topic != ORDERED}])
-            worker.peer.tell(command="NACK", keys=offsets, **queue, **fate)
+            self._nack(worker, CALLS if any(each == CALLS for each, _ in worker.held) else topic)
         else:
             self._extend(worker, topic)
 
@@ -202,6 +201,30 @@ class Workers:
         elif topic in CALL_TOPICS:
             frame["results"] = {each["Call"]: self._caller.new_result(each["Call"]) for each in messages}
         worker.peer.tell(confirmed if has_id else ignore, has_id, **frame)
+
+    def _nack(self, worker, topic):
+        def confirmed(reply):
+            if not isinstance(reply, dict) or generation != self._simulator.generation:
+                return
+            self._checker.nacked[topic, worker.subscriber] += reply["count"]
+            for each in messages if topic == CALLS and reply["count"] == len(messages) else ():
+                if self._is_sure(worker, each):
+                    self._caller.nacked(each["Call"], each.get("Attempt", 1), detail)
+
+        generation, messages = self._simulator.generation, self._take(worker, topic, 3)
+        detail = f"traceback {next(self._names)}"
+        fate = self._random.choice([{}, {}, {"delay": "1s"}, {"dead": topic != ORDERED}])
+        frame = {"topic": topic, "subscriber": worker.subscriber, "keys": [m["Offset"] for m in messages]}
+        worker.peer.tell(confirmed, command="NACK", detail=detail, **frame, **fate)
+
+    def _report_progress(self, worker):
+        def confirmed(reply):
+            if isinstance(reply, dict) and reply["count"]:
+                self._caller.progressed(call)
+
+        call = next(message["Call"] for topic, message in worker.held if topic == CALLS)
+        frame = {"topic": CALLS, "subscriber": worker.subscriber, "call": call}
+        worker.peer.tell(confirmed, command="PROGRESS", payload=self._caller.new_progress(call), **frame)
 
     def _extend(self, worker, topic):
         def confirmed(reply):

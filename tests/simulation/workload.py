@@ -152,6 +152,7 @@ class Workload:
         self.device.end()
         simulator.clock.tick(10**6)
         simulator.settle()
+        self.caller.check_forgotten()
         self.schedules.end()
         self.operator.end([*TOPICS, *CALL_TOPICS])
         simulator.audit()
