@@ -21,6 +21,7 @@ SYSLOG = "syslog"
 # Java, Go and nginx name a group (?<name>...), and Python (?P<name>...). Escapes and classes are skipped.
 _GROUP_WITHOUT_P = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*\])|\(\?<(?=\w)", re.DOTALL)
 _URL = re.compile(r"(^|/)[a-z][a-z0-9]*:/")
+_ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -176,3 +177,5 @@ def _check_path(key: str, path: str | None) -> None:
 def _check_delta(location: str | None) -> None:
     if location is not None and _URL.search(location) and not re.match(r"s3://[^/]", location):
         raise ValueError("Delta must be the path of a folder, or s3://BUCKET/PATH")
+    if location is not None and not _URL.search(location) and (escape := _ESCAPE.search(location)):
+        raise ValueError(f"deltalake would read {quoted(escape[0])} as an escape; name a folder without it")

@@ -63,6 +63,8 @@ def test_check_shows_the_columns_without_a_daemon(check_verb):
         ({"To": {"Delta": "table", "PartitionBy": ["ip"], "Keep": "9d"}}, "needs a DATE column"),
         ({"To": {"Parquet": "table", "PartitionBy": ["ip"], "Keep": "9d"}}, "needs Delta"),
         ({"To": {"Delta": "table"}, "Schema": "v ARRAY<VARIANT>"}, "which Delta cannot hold"),
+        ({"To": {"Delta": "table", "PartitionBy": ["b"]}, "Schema": "b BINARY"}, "'b' is binary"),
+        ({"To": {"Delta": "a%20b"}}, "deltalake would read '%20' as an escape"),
         ({"From": ["in", "in"]}, "different topics"),
         ({"From": ["in", "inn"]}, "reads topic 'inn'; did you mean 'in'"),
         ({"Formats": {"n": "epoch_ms"}}, "no TIMESTAMP or DATE named 'n'"),

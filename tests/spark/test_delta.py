@@ -10,7 +10,8 @@ from deltalake import DeltaTable, write_deltalake
 
 import ppmq
 from ppmq.spark.checkpoint import Checkpoint
-from ppmq.spark.sinks.delta import DeltaSink
+from ppmq.spark.failures import TableError
+from ppmq.spark.sinks.delta import DeltaSink, delta_errors, delta_layout
 from ppmq.spark.sinks.delta_log import LocalLog
 from ppmq.spark.sinks.layout import Layout
 from tests.spark.rig import delta_column, edit, forget_the_last_commit, put
@@ -22,11 +23,12 @@ class PowerCut(BaseException):
     pass
 
 
-def write(folder, rows, batch, end=None):
+def write(folder, rows, batch, end=None, partition_by=(), keep_ns=None):
     (folder / "checkpoint/offsets").mkdir(parents=True, exist_ok=True)
     (folder / "checkpoint/metadata").write_text(json.dumps({"id": "query"}))
     (folder / f"checkpoint/offsets/{batch}").write_text(f"v1\n{{}}\n{end or batch}")
-    sink = DeltaSink(str(folder / "table"), Layout(rows.schema), Checkpoint(folder / "checkpoint"), None, UTC)
+    layout = Layout(rows.schema, partition_by)
+    sink = DeltaSink(str(folder / "table"), layout, Checkpoint(folder / "checkpoint"), keep_ns, UTC)
     sink.recover()
     return sink.write(rows, batch)
 
@@ -77,6 +79,35 @@ def test_what_others_did_to_the_table_after_a_kill_is_not_taken_for_damage(spark
     table.vacuum(0, dry_run=False, enforce_retention_duration=False)
     write(tmp_path, spark.range(2, 3), 1)
     assert delta_column(tmp_path / "table", "id") == [1, 2]
+
+
+def test_removed_files_are_deleted_before_a_checkpoint_of_the_log_forgets_them(spark, tmp_path):
+    properties = {"delta.deletedFileRetentionDuration": "interval 0 seconds", "delta.checkpointInterval": "3"}
+    write_deltalake(tmp_path / "table", pa.table({"id": [0]}), configuration=properties)
+    (removed,) = (tmp_path / "table").glob("*.parquet")
+    write_deltalake(tmp_path / "table", pa.table({"id": [1]}), mode="overwrite")
+    write(tmp_path, spark.range(2, 3), 0)
+    assert (tmp_path / "table/_delta_log/_last_checkpoint").exists()
+    assert not removed.exists()
+    assert delta_column(tmp_path / "table", "id") == [1, 2]
+
+
+def test_a_day_past_the_year_9999_does_not_stop_the_table(spark, tmp_path):
+    rows = spark.sql("SELECT 1 AS n, to_date(timestamp_seconds(1710032523123)) AS day")
+    assert write(tmp_path, rows, 0, partition_by=["day"], keep_ns=10**9) == 1
+    assert pa.table(DeltaTable(tmp_path / "table").scan()).num_rows == 1
+
+
+def test_a_column_with_a_collation_fits_the_table_that_it_made(spark, tmp_path):
+    rows = spark.sql("SELECT 'a' COLLATE UTF8_LCASE AS name, array('b' COLLATE UNICODE_CI) AS names")
+    write(tmp_path, rows, 0)
+    assert list(delta_layout(str(tmp_path / "table")).changes_to(Layout(rows.schema), may_add=True)) == []
+
+
+def test_whatever_deltalake_raises_is_one_plain_line():
+    with pytest.raises(TableError) as raised, delta_errors("t"):
+        raise Exception("Json error\n  \x1b[31m↳\x1b[0m its cause")
+    assert str(raised.value) == "Delta table t: Json error: its cause"
 
 
 def test_new_columns_are_added_old_days_go_and_other_changes_are_refused(serve_pipeline, verb, tmp_path):

@@ -97,6 +97,12 @@ class Plan:
             raise Error(
                 f"To.PartitionBy: readers pass over folders that start like {quoted(hidden)}; rename it"
             )
+        binary = (name for name in names if columns[name].dataType == types.BinaryType())
+        if self._settings.to.delta and (name := next(binary, None)):
+            raise Error(
+                f"To.PartitionBy: column {quoted(name)} is binary, which deltalake would read back altered; "
+                "use its hex()"
+            )
         layout = Layout(columns, names)
         if self._settings.to.keep_ns and layout.day_column is None:
             raise Error("To.Keep: PartitionBy needs a DATE column, such as `to_date(timestamp) AS day`")

@@ -1,19 +1,19 @@
 """A Delta table, local or on S3. A batch is one commit, which also records the batch's number."""
 
 import json
+import re
 import threading
 import time
 import uuid
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet
 from deltalake import CommitProperties, DeltaTable, Transaction, write_deltalake
-from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
+from deltalake.exceptions import CommitFailedError, TableNotFoundError
 from pyspark.sql import DataFrame, types
 from pyspark.sql.pandas.types import to_arrow_schema
 
@@ -31,6 +31,8 @@ _SMALL_FILES = 10  # A partition is compacted once it has this many files of a t
 _MAINTAIN_EVERY_S = 3600
 _RETENTION = "delta.deletedFileRetentionDuration"
 _RETENTION_HOURS = 24  # A removed file stays this long for running readers, unless the table says otherwise.
+_CHECKPOINT_INTERVAL, _USUAL_CHECKPOINT_INTERVAL = "delta.checkpointInterval", 100
+_CAUSE_ARROW = re.compile(r"\s*\x1b\[31m↳\x1b\[0m")  # deltalake puts this before each cause of an error.
 
 
 class DeltaSink(Sink):
@@ -88,9 +90,7 @@ class DeltaSink(Sink):
         with self._lock, delta_errors(self._location):
             if table := self._latest():
                 self._tidy()
-                hours = None if _RETENTION in table.metadata().configuration else _RETENTION_HOURS
-                with self._writing(table):
-                    table.vacuum(hours, dry_run=False, enforce_retention_duration=False, full=False)
+                self._vacuum(table)
 
     def _application(self) -> str:
         return f"ppmq-{self._checkpoint.query_id()}"
@@ -102,18 +102,32 @@ class DeltaSink(Sink):
             self._table.update_incremental()
         return self._table
 
+    def _synced(self, version: int) -> AbstractContextManager[None]:
+        return self._local_log.writing(version) if self._local_log else nullcontext()
+
     @contextmanager
-    def _writing(self, table: DeltaTable | None) -> Iterator[None]:
-        log = self._local_log
-        with log.writing(table.version() + 1 if table else 0) if log else nullcontext():
+    def _committing(self, table: DeltaTable) -> Iterator[None]:
+        """A checkpoint of the log forgets removed files past the table's retention, so those go first."""
+        properties = table.metadata().configuration
+        interval = int(properties.get(_CHECKPOINT_INTERVAL, _USUAL_CHECKPOINT_INTERVAL))
+        version = table.version() + 1
+        if _RETENTION in properties and (version + 1) % interval == 0:
+            self._vacuum(table)
+        with self._synced(table.version() + 1):
             yield
+
+    def _vacuum(self, table: DeltaTable) -> None:
+        """Delete only files that the log names. A full vacuum would take any other file in the folder too."""
+        hours = None if _RETENTION in table.metadata().configuration else _RETENTION_HOURS
+        with self._synced(table.version() + 1):
+            table.vacuum(hours, dry_run=False, enforce_retention_duration=False, full=False)
 
     def _arrow_schema(self) -> pa.Schema:
         return to_arrow_schema(self._layout.columns.toNullable(), timezone="UTC")
 
     def _create(self) -> DeltaTable:
         partition_by = list(self._layout.partition_by)
-        with self._writing(None):
+        with self._synced(0):
             self._table = DeltaTable.create(self._location, self._arrow_schema(), "ignore", partition_by)
         return self._table
 
@@ -121,7 +135,7 @@ class DeltaSink(Sink):
         schema = self._arrow_schema()
         batches = (batch for file in files for batch in pyarrow.parquet.ParquetFile(file).iter_batches())
         reader = pa.RecordBatchReader.from_batches(schema, (batch.cast(schema) for batch in batches))
-        with self._writing(table):
+        with self._committing(table):
             write_deltalake(table, reader, mode="append", schema_mode="merge", commit_properties=properties)
 
     def _tidy(self) -> None:
@@ -134,7 +148,7 @@ class DeltaSink(Sink):
             for target_bytes in _TARGET_BYTES:
                 small = range(counted_bytes, counted_bytes := target_bytes // _SMALL_FILES)
                 if _most_small_files(table, small) >= _SMALL_FILES:
-                    with self._writing(table):
+                    with self._committing(table):
                         table.optimize.compact(target_size=target_bytes, max_concurrent_tasks=1)
 
     def _remove_old_days(self, table: DeltaTable) -> None:
@@ -143,7 +157,7 @@ class DeltaSink(Sink):
         oldest = (datetime.now(self._zone) - timedelta(microseconds=self._keep_ns // 1000)).date().isoformat()
         if any((partition.get(column) or oldest) < oldest for partition in table.partitions()):
             name = column.replace('"', '""')
-            with self._writing(table):
+            with self._committing(table):
                 table.delete(f"\"{name}\" < '{oldest}'")
 
 
@@ -153,10 +167,14 @@ def is_remote(location: str) -> bool:
 
 @contextmanager
 def delta_errors(location: str) -> Iterator[None]:
+    """Besides its own errors, deltalake raises ValueError, RuntimeError and even a bare Exception."""
     try:
         yield
-    except (DeltaError, OSError, pa.ArrowException) as error:
-        raise TableError(f"Delta table {location}: {' '.join(str(error).split())}") from None
+    except Error:
+        raise
+    except Exception as error:
+        cause = " ".join(_CAUSE_ARROW.sub(":", str(error)).split())
+        raise TableError(f"Delta table {location}: {cause}") from None
 
 
 def open_table(location: str, version: int | None = None) -> DeltaTable | None:
@@ -184,9 +202,16 @@ def delta_layout(location: str) -> Layout | None:
 
 
 def _most_small_files(table: DeltaTable, small_bytes: range) -> int:
-    """Return the count in the partition that has the most."""
-    files = pa.table(table.get_add_actions())
-    sizes = files["size_bytes"].to_pylist()
-    partitions = files["partition"].to_pylist() if "partition" in files.column_names else [None] * len(sizes)
-    counts = Counter(str(each) for each, size in zip(partitions, sizes, strict=True) if size in small_bytes)
-    return max(counts.values(), default=0)
+    """Return the count in the partition that has the most. Python's dates could not hold every partition."""
+    files = pa.table(table.get_add_actions(flatten=True))
+    small = files.filter(
+        pa.array([size in small_bytes for size in files["size_bytes"].to_pylist()], pa.bool_())
+    )
+    keys = {
+        str(index): small[f"partition.{name}"]
+        for index, name in enumerate(table.metadata().partition_columns)
+    }
+    if not keys:
+        return len(small)
+    counts = pa.table(keys).group_by(list(keys)).aggregate([([], "count_all")])
+    return max(counts["count_all"].to_pylist(), default=0)

@@ -1,11 +1,14 @@
 """The columns of a table, and how those of a pipeline's rows differ from them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pyspark.sql import types
 
 from ppmq.protocol.errors import quoted
+
+_COLLATION = re.compile(r"(?<=string) collate \w+")  # It changes no stored value, and deltalake drops it.
 
 
 @dataclass(frozen=True)
@@ -40,4 +43,4 @@ def _leaves(columns: types.StructType, prefix: str) -> Iterator[tuple[str, str]]
         if isinstance(column.dataType, types.StructType):
             yield from _leaves(column.dataType, f"{prefix}{column.name}.")
         else:
-            yield prefix + column.name, column.dataType.simpleString()
+            yield prefix + column.name, _COLLATION.sub("", column.dataType.simpleString())
