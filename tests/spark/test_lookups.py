@@ -1,5 +1,7 @@
 """Lookup tables: their files as people save them, and which version a batch sees."""
 
+from datetime import datetime
+
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -58,6 +60,25 @@ def test_a_tables_schema_converts_its_cells(tmp_path):
         read(tmp_path, "csv", b"port\n22\nssh\n", port)
     with pytest.raises(ppmq.Error, match="row 2 has none of the Schema's columns"):
         read(tmp_path, "json", b'{"port": null}\n{"Port": 22}\n', port)
+
+
+def test_a_json_table_that_has_lost_one_of_its_schemas_columns_is_refused(tmp_path):
+    columns = [StructField("port", IntegerType()), StructField("limit", IntegerType())]
+    sparse = [{"port": 22, "limit": None}, {"port": 80, "limit": None}]
+    assert read(tmp_path, "json", b'{"port": 22}\n{"port": 80, "limit": null}', columns) == sparse
+    assert read(tmp_path, "json", b"[]", columns) == []
+    with pytest.raises(ppmq.Error, match="no row has the column 'limit'"):
+        read(tmp_path, "json", b'{"port": 22, "Limit": 5}', columns)
+
+
+def test_a_parquet_table_may_have_the_types_that_pandas_and_polars_write(tmp_path):
+    columns = {
+        "hits": pa.array([2**32 - 1], pa.uint32()),
+        "at": pa.array([1_000_001_999], pa.timestamp("ns")),
+    }
+    pyarrow.parquet.write_table(pa.table(columns), path := tmp_path / "table")
+    rows = Lookup("t", LookupTable(parquet=str(path))).read().to_pylist()
+    assert rows == [{"hits": 2**32 - 1, "at": datetime(1970, 1, 1, 0, 0, 1, 1)}]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "delta"])

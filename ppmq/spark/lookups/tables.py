@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from ppmq.spark.sinks.delta_reader import DeltaReader
 
 _Rows = dict[int, dict[str, Any]]  # The keys are the numbers by which a message names a row.
+_SIGNED = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -91,16 +97,12 @@ class Lookup:
             import pyarrow.parquet
 
             table = pyarrow.parquet.read_table(self.source.parquet)
-            return table.cast(pa.schema(map(_undictionaried, table.schema)))
+            return table.cast(pa.schema(map(_as_spark_reads, table.schema)), safe=False)
         text = Path(self.source.location).read_text("utf-8-sig")
         if self.source.json:
             rows = _json_rows(text, Fraction if self.declared else float)
             if self.declared:
-                names = [column.name for column in self.declared]
-                if number := next(
-                    (number for number, row in rows.items() if row.keys().isdisjoint(names)), 0
-                ):
-                    raise Error(f"row {number} has none of the Schema's columns")
+                _check_keys(rows, [column.name for column in self.declared])
                 return self._converted(rows)
             return pa.Table.from_struct_array(pa.array(list(rows.values()))) if rows else pa.table({})
         names, rows = _csv_rows(text, [column.name for column in self.declared])
@@ -176,6 +178,14 @@ def _json_rows(text: str, fraction: type) -> _Rows:
     return rows
 
 
+def _check_keys(rows: _Rows, declared: Sequence[str]) -> None:
+    """A key that was misspelt or renamed must not pass for a column of nulls."""
+    if number := next((number for number, row in rows.items() if row.keys().isdisjoint(declared)), 0):
+        raise Error(f"row {number} has none of the Schema's columns")
+    if rows and (lacking := [name for name in declared if not any(name in row for row in rows.values())]):
+        raise Error(f"no row has the column {quoted(lacking[0])}; if that is right, give one a null for it")
+
+
 def _or_text(column: types.StructField) -> types.StructField:
     """A column that has only nulls so far is most likely to get text."""
     return (
@@ -183,5 +193,9 @@ def _or_text(column: types.StructField) -> types.StructField:
     )
 
 
-def _undictionaried(column: pa.Field) -> pa.Field:
-    return column.with_type(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+def _as_spark_reads(column: pa.Field) -> pa.Field:
+    """Spark has no dictionaries, unsigned integers or nanoseconds, which pandas and Polars write."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return column.with_type(
+        pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else _SIGNED.get(kind, kind)
+    )
