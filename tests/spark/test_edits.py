@@ -26,6 +26,7 @@ SWAPPED = "SELECT ip, sum(got) AS got, sum(sent) AS sent FROM messages GROUP BY 
 WINDOWS = "SELECT count(*) AS n, max(now()) AS at FROM messages GROUP BY window(t, '1 minute')"
 BY_DAY = "SELECT count(*) AS n FROM messages GROUP BY to_date(t)"
 INNER = "SELECT ip, sum(a) AS a FROM (SELECT ip, sent AS a FROM messages) GROUP BY ip"
+AGE = "SELECT max(unix_timestamp() - sent) AS age, max(current_time()::string) AS at FROM messages"
 PLAIN = "SELECT ip FROM messages"
 HISTORY = {"History": {"Size": 100}}
 
@@ -63,6 +64,7 @@ def edited(spark, tmp_path):
         ),
         (SUMS, {"Sql": f"{SUMS} HAVING sum(sent) > 5", "Schema": f"extra INT, {SCHEMA}", "Nulls": ["-"]}),
         (WINDOWS, watermark("t", 60) | {"TimeZone": "Asia/Tokyo"}),
+        (AGE, {"Nulls": ["-"]}),
         (PLAIN, {"Sql": "SELECT host FROM messages", "Emit": "final"}),
     ],
 )
@@ -85,6 +87,7 @@ def test_an_edit_that_leaves_the_states_meaning_alone_is_taken(edited, sql, keys
         (WINDOWS, {"Sql": WINDOWS.replace("1 minute", "2 minutes")}, "a window or an expression"),
         (WINDOWS, {"Emit": "final"}, "Emit: updates"),
         (SUMS, watermark("u", 1), "followed the column t, not u"),
+        (SUMS, {"Watermark": None}, "followed the column t, so the Watermark cannot be removed"),
         (BY_DAY, {"TimeZone": "Asia/Tokyo"}, "its state holds"),
         (
             "SELECT DISTINCT ip FROM messages",

@@ -15,7 +15,12 @@ from ppmq.spark.pipelines.state import Operator, stateful_operators
 from ppmq.spark.sinks.layout import Layout
 from ppmq.spark.sinks.parquet import parquet_layout
 
-_NOW = re.compile(r"\b(current_timestamp|localtimestamp)\b(\s*\(\s*\))?|\bnow\s*\(\s*\)", re.IGNORECASE)
+# These are SQL's ways to ask for the present moment, each with a constant that can stand in for it.
+_NOW = {
+    r"\b(current_timestamp|localtimestamp)\b(\s*\(\s*\))?|\bnow\s*\(\s*\)": "TIMESTAMP '2001-02-03'",
+    r"\bcurrent_time\b(\s*\(\s*\d?\s*\))?": "TIME '04:05:06'",
+    r"\bunix_timestamp\s*\(\s*\)": "981173106L",
+}
 
 
 def check_checkpoint(spark: SparkSession, new: Definition, checkpoint: Checkpoint) -> None:
@@ -70,15 +75,19 @@ def _change_of_state(spark: SparkSession, old: Definition, new: Definition) -> s
         return None
     if old.settings.emits_updates != new.settings.emits_updates:
         return f"its state was kept for `Emit: {'updates' if old.settings.emits_updates else 'final'}`"
-    marks = old.settings.watermark, new.settings.watermark
-    if marks[0] and marks[1] and marks[0].column.lower() != marks[1].column.lower():
-        return f"its watermark has followed the column {marks[0].column}, not {marks[1].column}"
+    followed, watermark = old.settings.watermark, new.settings.watermark
+    if followed and not watermark:  # Closed windows would open again, and Spark would keep the old time.
+        return f"its watermark has followed the column {followed.column}, so the Watermark cannot be removed"
+    if followed and watermark and followed.column.lower() != watermark.column.lower():
+        return f"its watermark has followed the column {followed.column}, not {watermark.column}"
     return None
 
 
 def _operators(spark: SparkSession, definition: Definition) -> list[Operator]:
     # The optimizer would put the present moment into the plan, which then never equals another.
-    sql = _NOW.sub("TIMESTAMP '2001-02-03 04:05:06Z'", definition.settings.sql)
+    sql = definition.settings.sql
+    for call, constant in _NOW.items():
+        sql = re.sub(call, constant, sql, flags=re.IGNORECASE)
     timeless = structs.replace(definition, settings=structs.replace(definition.settings, sql=sql))
     plan = Plan(spark, timeless)
     try:
