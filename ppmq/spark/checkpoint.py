@@ -51,6 +51,9 @@ class Checkpoint:
 
     def discard_torn_entries(self) -> None:
         """Remove files that a power cut left empty. They were never synced, so nothing rests on them."""
+        metadata = self.folder / "metadata"
+        if metadata.exists() and metadata.stat().st_size == 0 and self.last_batch("commits") is None:
+            (self.folder / "offsets/0").unlink(missing_ok=True)  # Spark refuses offsets without metadata.
         for pattern in ("metadata", "offsets/[0-9]*", "commits/[0-9]*"):
             for path in self.folder.glob(pattern):
                 if path.stat().st_size == 0:

@@ -14,6 +14,8 @@ SPARK_ERRORS = (PySparkException, Py4JError, ConnectionRefusedError)
 
 # This finds an error of ours at the end of a traceback from a Python worker.
 _OURS = re.compile(r"^ppmq\.[\w.]+: (.+)$", re.MULTILINE)
+# This finds what follows a traceback's last frame. If py4j raised that, Java's exception is on the next line.
+_RAISED = re.compile(r'^  File ".*\n(?:    .*\n)*(?:py4j\..*\n: )?(\S.*)', re.MULTILINE)
 _LACKING = re.compile(r"No module named '(pyarrow|msgspec)")
 _CLASSIFIED = re.compile(r"\[([A-Z][A-Z_0-9.]+)\] (?=(.+))")  # Error classes nest, also within a line.
 _WRAPPERS = (
@@ -60,6 +62,8 @@ def explain(error: BaseException) -> str:
             advice = next((advice for start, advice in _ADVICE.items() if name.startswith(start)), None)
             sentence = _tidied(sentence)
             return f"{sentence.rstrip('.')}. {advice}" if advice else sentence
+    if raised := _RAISED.findall(text):
+        return _tidied(raised[-1])
     text = text.rpartition("terminated with exception: ")[2]
     if isinstance(error, Py4JJavaError):
         text = str(error.java_exception)

@@ -225,3 +225,26 @@ def test_its_files_stay_on_this_host_whatever_hadoops_default_file_system_is(ser
     finally:
         hadoop.set("fs.defaultFS", "file:///")
     assert column(daemon.folder / "table", "value") == ["a"]
+
+
+def test_files_that_a_power_cut_left_empty_do_not_stop_a_pipeline(serve_pipeline, run_once):
+    daemon = serve_pipeline(Sql="SELECT count(*) AS n FROM messages")
+    put(daemon, "a")
+    (checkpoint(daemon) / "offsets").mkdir(parents=True)
+    (checkpoint(daemon) / "offsets/0").write_text('v1\n{}\n{"epoch": "e", "after": 0, "offset": 1}')
+    (checkpoint(daemon) / "metadata").touch()
+    run_once(daemon)
+    # Spark writes a snapshot of the state on a thread of its own, between batches.
+    (checkpoint(daemon) / "state/0/0/1.snapshot").touch()
+    put(daemon, "b")
+    run_once(daemon)
+    assert rows(daemon) == [{"n": 1}, {"n": 2}]
+
+
+def test_a_disks_error_in_a_batch_is_named(serve_pipeline, run_once, tmp_path):
+    (tmp_path / "table").mkdir()
+    (tmp_path / "table/n=1").touch()
+    daemon = serve_pipeline(Schema="n INT", To={"Parquet": str(tmp_path / "table"), "PartitionBy": ["n"]})
+    put(daemon, {"n": 1})
+    with pytest.raises(ppmq.Error, match=r"^pipeline 'p': FileExistsError: .*n=1"):
+        run_once(daemon)
