@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from msgspec import Struct
 from pyspark.sql import types
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from ppmq.protocol.errors import Error, quoted
 from ppmq.protocol.frames import Message
@@ -79,6 +80,10 @@ def published_hours(page: Sequence[Stored]) -> list[str]:
             chain.from_iterable([run.time[:_HOUR_CHARACTERS]] * len(run.payloads) for run in page.runs)
         )
     return [message.time[:_HOUR_CHARACTERS] for message in page]
+
+
+def arrow_schema(columns: types.StructType) -> pa.Schema:
+    return to_arrow_schema(columns, timezone="UTC")
 
 
 SOURCE_SCHEMA = (

@@ -62,9 +62,8 @@ class DaemonClient:
     def __init__(self, endpoint: Endpoint, patience_s: float = PATIENCE_S) -> None:
         is_bare = not isinstance(endpoint, _EndpointWithCa)
         if endpoint.ca and is_bare and any(each.tls_context() for each in endpoint.each()):
-            ca_text = Path(endpoint.ca).read_text(
-                "ascii", errors="ignore"
-            )  # Comments may be in any encoding.
+            # The file's comments may be in any encoding.
+            ca_text = Path(endpoint.ca).read_text("ascii", errors="ignore")
             endpoint = _EndpointWithCa(**vars(endpoint), ca_text=ca_text)
         self._endpoint = endpoint
         self._patience_s = patience_s

@@ -1,6 +1,7 @@
-"""Finds the one sentence that matters in a Spark exception."""
+"""Tells the user what went wrong, such as the one sentence that matters in a Spark exception."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,6 +39,10 @@ _ADVICE = {
 
 class TableError(Error):
     """A table cannot be read or written. That may pass without an edit of the config."""
+
+
+def warn(text: str) -> None:
+    print(f"ppmq: {text}", file=sys.stderr, flush=True)
 
 
 @contextmanager

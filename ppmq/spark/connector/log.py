@@ -1,7 +1,6 @@
 """Reads a topic's log by ranges of offsets, which any executor can fetch, and fetch again."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +10,7 @@ from pyspark.sql.datasource import InputPartition
 from ppmq.protocol.errors import Code, Error, Refused, quoted
 from ppmq.spark.columns import Stored
 from ppmq.spark.daemon import DaemonClient, Extent
+from ppmq.spark.failures import warn
 
 _FEWEST_TASK_MESSAGES = 10_000  # Below this, starting a task costs more than it saves.
 _MOST_TASK_MESSAGES = 1_000_000
@@ -68,7 +68,7 @@ class LogReader:
                 Code.POSITION_LOST,
                 f"{loss}. To go on without them, use --skip-lost, or in PySpark failOnDataLoss=false",
             )
-        print(f"ppmq: {loss}", file=sys.stderr)
+        warn(loss)
         return extent.epoch, extent.first - 1
 
 

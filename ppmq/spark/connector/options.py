@@ -1,6 +1,5 @@
 """The options of the format `ppmq`. Spark hands them over as text, under names in lower case."""
 
-import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Literal
@@ -11,6 +10,7 @@ from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 from ppmq.spark.connector.reader import ReadSpec
 from ppmq.spark.connector.writer import ProducerSequence
 from ppmq.spark.daemon import PATIENCE_S, DaemonClient
+from ppmq.spark.failures import warn
 
 _KNOWN = (
     *("socket", "user", "password", "passwordFile", "ca", "cert", "timeout", "topic", "checkpointLocation"),
@@ -43,7 +43,7 @@ class Options:
                 raise Error(f"option {theirs} is Kafka's, and would choose other rows; use {ours}")
         for name in sorted(self._given.keys() - known):
             if name.startswith(_IGNORED):
-                print(f"ppmq: option {quoted(name)} is Kafka's, and is ignored", file=sys.stderr, flush=True)
+                warn(f"option {quoted(name)} is Kafka's, and is ignored")
             elif close := get_close_matches(name, known, 1, 0.8):
                 raise Error(f"unknown option {quoted(name)}; did you mean {known[close[0]]!r}?")
 

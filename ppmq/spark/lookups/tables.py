@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from pyspark.errors import PySparkException
 from pyspark.sql import types
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from ppmq.config.pipelines import LookupTable
 from ppmq.protocol.errors import Error, quoted
 from ppmq.protocol.times import format_instant
+from ppmq.spark.columns import arrow_schema
 from ppmq.spark.failures import TableError
 from ppmq.spark.parsing.values import Fraction, Malformed, Rules, converter, sent_type
 
@@ -58,7 +59,7 @@ class Lookup:
             if columns is None:
                 columns = from_arrow_schema(table.schema, prefer_timestamp_ntz=True)
                 columns = types.StructType([_or_text(column) for column in columns]).toNullable()
-            schema = to_arrow_schema(columns, timezone="UTC")
+            schema = arrow_schema(columns)
             names = {name.lower(): name for name in table.column_names}
             if self.source.json and not len(table):  # An empty file names no columns.
                 return schema.empty_table()
@@ -127,7 +128,7 @@ class Lookup:
                 raise Error(f"line {number}: {error}") from None
         sent = sent_type(columns)
         assert isinstance(sent, types.StructType)
-        return pa.Table.from_pylist(converted, to_arrow_schema(sent, timezone="UTC"))
+        return pa.Table.from_pylist(converted, arrow_schema(sent))
 
 
 def _csv_rows(text: str, declared: Sequence[str]) -> tuple[list[str], _Rows]:

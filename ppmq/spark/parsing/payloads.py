@@ -16,10 +16,17 @@ import msgspec
 import pyarrow as pa
 from pyspark.sql import Column, types
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from ppmq.config.pipelines import compile_pattern
-from ppmq.spark.columns import SOURCE_SCHEMA, Runs, Stored, payload_texts, published_hours, source_columns
+from ppmq.spark.columns import (
+    SOURCE_SCHEMA,
+    Runs,
+    Stored,
+    arrow_schema,
+    payload_texts,
+    published_hours,
+    source_columns,
+)
 from ppmq.spark.parsing.values import (
     TEXT_TYPES,
     Converter,
@@ -86,7 +93,7 @@ class Parser:
 
     @cached_property
     def arrow_schema(self) -> pa.Schema:
-        return to_arrow_schema(self.schema, timezone="UTC")
+        return arrow_schema(self.schema)
 
     def batch(
         self, topic: str, page: Sequence[Stored], fields: list[pa.Array], reasons: Reasons

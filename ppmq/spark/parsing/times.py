@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from ppmq.config.pipelines import EPOCH_UNITS, SYSLOG
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _NUMBER = re.compile(r"-?\d{1,24}(\.\d{1,24})?([eE][+-]?\d\d?)?", re.ASCII)
 _ISO = re.compile(
     r"(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?)(?::(\d\d?)(?::(\d\d?)(?:[.,](\d*))?)?)? ?(\S+)?)?", re.ASCII
@@ -77,6 +77,10 @@ def read_time(text: str, format: str | None, zone: tzinfo, published_hour: str) 
         return _self_describing(text, zone)
     except OverflowError:
         raise ValueError(text) from None
+
+
+def unix_us(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
 
 
 def formats_for(text: str) -> list[str]:

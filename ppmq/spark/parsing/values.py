@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import types
 
 from ppmq.spark.parsing.intervals import UnitInterval, calendar_interval, time_of_day
-from ppmq.spark.parsing.times import find_zone, formats_for, read_time
+from ppmq.spark.parsing.times import find_zone, formats_for, read_time, unix_us
 
 TIME_TYPES = (types.TimestampType, types.TimestampNTZType, types.DateType)
 TEXT_TYPES = (types.StringType, types.CharType, types.VarcharType)
@@ -25,7 +25,6 @@ _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _LARGEST_FLOAT = 3.4028235e38
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _EPOCH_DAY = date(1970, 1, 1).toordinal()
 _CACHED_TIMES = 4096
 
@@ -169,7 +168,7 @@ def _for_time(kind: types.DataType, path: str, rules: Rules) -> Converter:
             return time.toordinal() - _EPOCH_DAY
         if isinstance(kind, types.TimestampNTZType):
             time = time.replace(tzinfo=UTC)
-        return (time - _EPOCH) // _MICROSECOND
+        return unix_us(time)
 
     return lambda value, hour: read(_scalar(value), hour)
 

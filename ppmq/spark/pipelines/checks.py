@@ -29,10 +29,7 @@ def naming(pipeline: PipelineSettings, kind: type[Error] = Error) -> Iterator[No
         yield
     except SPARK_ERRORS as error:
         raise kind(prefix + explain(error)) from None
-    except (
-        TableError,
-        OSError,
-    ) as error:  # These may pass by themselves, so they are no fault of the config.
+    except (TableError, OSError) as error:  # These may pass by themselves, so the config is not at fault.
         raise Error(f"{prefix}{error}") from None
     except Error as error:
         raise kind(f"{prefix}{error}") from None

@@ -11,6 +11,7 @@ from ppmq.spark.columns import Stored
 from ppmq.spark.connector.log import LogReader, Span
 from ppmq.spark.connector.writer import ProducerSequence, TopicWriter, query_producer
 from ppmq.spark.parsing.payloads import Parser
+from ppmq.spark.pipelines.batch_limit import BatchLimit
 from ppmq.spark.pipelines.definition import Definition
 from ppmq.spark.pipelines.offsets import BatchOffset
 
@@ -18,6 +19,10 @@ _MOST_REJECTS = 10_000  # One transaction publishes no more than these.
 _MOST_REJECT_CHARACTERS = 8 << 20
 _REASON_CHARACTERS = 200
 _ADDED_TAGS_BYTES = 1024  # This much room is left for the two tags that a reject gains.
+
+
+def rejects_producer(checkpoint: Checkpoint, epoch: str) -> str:
+    return f"{query_producer(checkpoint.query_id())}-rejects-{epoch}"
 
 
 class Cursors:
@@ -29,9 +34,7 @@ class Cursors:
         self._settings = definition.settings
         self._parser = Parser(definition.row_format())
         self._checkpoint = checkpoint
-        self._tags_limit_bytes = settings.limits.key_bytes
-        limits = {topic.name: topic.max_queued for topic in settings.topics}  # An older daemon tells none.
-        self._configured_limit = limits.get(self._settings.rejects_topic or "") or _MOST_REJECTS
+        self._config = settings
 
     def advance(self, end: BatchOffset, *, may_have_malformed: bool = True) -> None:
         """This is safe to repeat, as a cursor holds the malformed rows until they are published."""
@@ -45,9 +48,9 @@ class Cursors:
 
     def _publish_rejects(self, span: Span, rejects_topic: str) -> None:
         """Read the span a second time. The producer's sequence is the last offset that is done."""
-        producer = f"{query_producer(self._checkpoint.query_id())}-rejects-{span.epoch}"
+        producer = rejects_producer(self._checkpoint, span.epoch)
         span.after = max(span.after, self._daemon.ask("PRODUCER", producer=producer)["sequence"])
-        most = min(_MOST_REJECTS, self._daemon.max_queued(rejects_topic) or self._configured_limit)
+        most = BatchLimit.of(self._config, rejects_topic, _MOST_REJECTS).now(self._daemon)
         for last, messages in self._reject_batches(span, most):
             writer = TopicWriter(self._daemon, rejects_topic)
             prepared = writer.prepare(messages, writer.attempt, producer)
@@ -69,7 +72,7 @@ class Cursors:
 
     def _reject(self, topic: str, message: Stored, reason: str) -> Message:
         tags = message.tags or {}
-        if len(msgspec.json.encode(tags)) > self._tags_limit_bytes - _ADDED_TAGS_BYTES:
+        if len(msgspec.json.encode(tags)) > self._config.limits.key_bytes - _ADDED_TAGS_BYTES:
             tags = {}
         return Message(
             key=message.given_key or message.key,

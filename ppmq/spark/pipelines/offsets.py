@@ -16,6 +16,10 @@ class Range(Struct, frozen=True):
     after: int
     offset: int
 
+    @property
+    def end(self) -> tuple[str, int]:
+        return self.epoch, self.offset
+
 
 class BatchOffset(Struct, omit_defaults=True):
     topics: dict[str, Range]

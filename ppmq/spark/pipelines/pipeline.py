@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from pyspark.sql import DataFrame, SparkSession, types
@@ -25,27 +24,23 @@ from ppmq.protocol.limits import SECOND_NS
 from ppmq.spark.checkpoint import Checkpoint, local_location
 from ppmq.spark.connector.format import load_fixed
 from ppmq.spark.connector.log import LogReader
-from ppmq.spark.daemon import DaemonClient
 from ppmq.spark.failures import SPARK_ERRORS
 from ppmq.spark.lookups.snapshots import SnapshotReader, Snapshots
 from ppmq.spark.packaging import is_local
-from ppmq.spark.parsing.times import find_zone
 from ppmq.spark.pipelines import idle
+from ppmq.spark.pipelines.batch_limit import BatchLimit
 from ppmq.spark.pipelines.cursors import Cursors
 from ppmq.spark.pipelines.definition import Definition, stored_definition
+from ppmq.spark.pipelines.destination import open_sink
 from ppmq.spark.pipelines.mentions import may_use
 from ppmq.spark.pipelines.offsets import BatchOffset, Range, decode_offset, stored_offset
 from ppmq.spark.pipelines.plan import INPUT, Plan
 from ppmq.spark.pipelines.progress import Stats
-from ppmq.spark.pipelines.source import BatchLimit, PipelineSource
-from ppmq.spark.sinks.layout import Layout
-from ppmq.spark.sinks.parquet import ParquetSink
+from ppmq.spark.pipelines.source import PipelineSource
 from ppmq.spark.sinks.sink import Sink
-from ppmq.spark.sinks.topic import TopicSink
 
-_MESSAGES_A_SECOND = (
-    200_000  # This bounds a batch for a topic, which the daemon holds whole until its commit.
-)
+# This bounds a batch for a topic, which the daemon holds whole until its commit.
+_MESSAGES_A_SECOND = 200_000
 _BROADCAST_BYTES = 32 << 20  # A lookup table up to this size is sent whole to every task.
 _LOOK_EVERY_S = 0.5  # A JVM that has died reports nothing.
 _STARTING = threading.Lock()  # PySpark starts its callback server, and ships files, without a lock.
@@ -65,24 +60,6 @@ class _Listener(StreamingQueryListener):
 
     def onQueryTerminated(self, event: QueryTerminatedEvent) -> None:
         self._report(None)
-
-
-def open_sink(definition: Definition, layout: Layout, daemon: DaemonClient, checkpoint: Checkpoint) -> Sink:
-    to = definition.settings.to
-    if to.topic is not None:
-        return TopicSink(daemon, to.topic, checkpoint)
-    if to.parquet is not None:
-        return ParquetSink(Path(to.parquet), layout.partition_by, checkpoint)
-    from ppmq.spark.sinks.delta import DeltaSink
-
-    assert to.delta is not None
-    return DeltaSink(to.delta, layout, checkpoint, to.keep_ns, find_zone(definition.zone))
-
-
-def recover_table(daemon: DaemonClient, checkpoint: Checkpoint) -> int:
-    """Mend what a kill or a power cut left of the last run's table. Return how many rows that added."""
-    old = stored_definition(checkpoint)
-    return open_sink(old, Layout(types.StructType()), daemon, checkpoint).recover() if old else 0
 
 
 class Pipeline:
@@ -160,9 +137,9 @@ class Pipeline:
             )
         stats.late += sum(operator.numRowsDroppedByWatermark for operator in operators)
         stats.last_batch_ns = time.time_ns()
-        moved = {topic: new for topic, new in end.topics.items() if _end(new) != _end(self._done[topic])}
+        moved = {topic: new for topic, new in end.topics.items() if new.end != self._done[topic].end}
         if moved:
-            gaps = sum((new.epoch, new.after) != _end(self._done[topic]) for topic, new in moved.items())
+            gaps = sum((new.epoch, new.after) != self._done[topic].end for topic, new in moved.items())
             stats.read += read
             stats.malformed += left_out - ticks
             stats.gaps += gaps
@@ -199,7 +176,7 @@ class Pipeline:
         source = self._source(Snapshots(checkpoint, list(readers.values())))
         rows = plan.rows(load_fixed(plan.spark, plan.parser.schema, source), tables)
         # Spark's thread writes while this one moves the cursors, so the sink has a connection of its own.
-        sink = open_sink(self._definition, plan.layout(rows.schema), self._log.daemon.another(), checkpoint)
+        sink = open_sink(self._definition, self._log.daemon.another(), checkpoint, plan.layout(rows.schema))
         self._stats.written += sink.recover()
 
         def write(rows: DataFrame, batch: int) -> None:
@@ -221,23 +198,17 @@ class Pipeline:
 
     def _source(self, snapshots: Snapshots) -> PipelineSource:
         pipeline, context, tick_column = self._pipeline, self._plan.spark.sparkContext, self._plan.tick_column
-        limit = BatchLimit((), None)
-        if pipeline.to.topic:
-            # A daemon of an older release does not tell a topic's limit.
-            bounds = [topic.max_queued for topic in self._settings.topics if topic.name == pipeline.to.topic]
-            bounds.append(_MESSAGES_A_SECOND * max(1, self._every_ns // SECOND_NS))
-            limit = BatchLimit((pipeline.to.topic,), min(filter(None, bounds)))
+        most = _MESSAGES_A_SECOND * max(1, self._every_ns // SECOND_NS)
+        watermark = pipeline.watermark if tick_column else None
         return PipelineSource(
             self._log,
             BatchOffset(dict(self._done)),
             self._plan.parser,
             stops_at_malformed=pipeline.rejects is None,
-            limit=limit,
+            limit=BatchLimit.of(self._settings, pipeline.to.topic, most) if pipeline.to.topic else None,
             min_partitions=None if is_local(context.master) else context.defaultParallelism,
             snapshots=snapshots,
-            idle_clock=idle.IdleClock(self._checkpoint, pipeline.watermark)
-            if tick_column and pipeline.watermark
-            else None,
+            idle_clock=idle.IdleClock(self._checkpoint, watermark) if watermark else None,
             time_column=tick_column,
         )
 
@@ -257,7 +228,3 @@ class Pipeline:
                     f"but all up to {done.offset} is done. Put the newer one back, "
                     "or use `ppmq pipeline reset`"
                 )
-
-
-def _end(range: Range) -> tuple[str, int]:
-    return range.epoch, range.offset

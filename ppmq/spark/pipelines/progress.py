@@ -1,6 +1,5 @@
 """The line of progress: rewritten in place on a terminal, and at most once a minute in a log."""
 
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -49,10 +48,6 @@ class Stats:
         )
         line += "".join(f", {count:,} {what}" for count, what in rare if count)
         return f"{line}, failed" if self.state == "failed" else line
-
-
-def warn(text: str) -> None:
-    print(f"ppmq: {text}", file=sys.stderr, flush=True)
 
 
 class Progress:

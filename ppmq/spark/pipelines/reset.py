@@ -4,10 +4,8 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Literal
-
-from pyspark.sql import types
 
 from ppmq.client.endpoint import Endpoint
 from ppmq.config.pipelines import PipelineSettings
@@ -18,15 +16,14 @@ from ppmq.spark.connector.log import LogReader
 from ppmq.spark.connector.writer import query_producer
 from ppmq.spark.daemon import DaemonClient, Extent
 from ppmq.spark.launch import temporary_spark
-from ppmq.spark.parsing.times import find_zone
+from ppmq.spark.parsing.times import find_zone, unix_us
 from ppmq.spark.pipelines import health
 from ppmq.spark.pipelines.checks import UNFINISHED_RESET, check_settings, find_checkpoint, locked, naming
-from ppmq.spark.pipelines.cursors import Cursors
+from ppmq.spark.pipelines.cursors import Cursors, rejects_producer
 from ppmq.spark.pipelines.definition import define, stored_definition
+from ppmq.spark.pipelines.destination import open_sink
 from ppmq.spark.pipelines.offsets import stored_offset
-from ppmq.spark.pipelines.pipeline import open_sink
 from ppmq.spark.pipelines.progress import Stats
-from ppmq.spark.sinks.layout import Layout
 
 # A Checkpoint folder may hold files of the user's too. Without `metadata`, Spark makes a new query id.
 _SPARKS_ENTRIES = ("metadata", "offsets", "commits", "state", "sources")
@@ -97,7 +94,7 @@ def _finish_decided_batch(
     if (definition := stored_definition(checkpoint)) is None:
         with temporary_spark() as spark:
             definition = define(spark, pipeline)
-    sink = open_sink(definition, Layout(types.StructType()), daemon, checkpoint)
+    sink = open_sink(definition, daemon, checkpoint)
     sink.recover()
     last = batch if sink.is_decided(batch) else checkpoint.last_batch("commits")
     if last is not None:
@@ -131,7 +128,7 @@ def _time_ns(time: datetime, zone: str) -> int:
         raise Error(
             f"give the time with its offset from UTC, as Python does not know {quoted(zone)}"
         ) from None
-    return (zoned - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1) * 1000
+    return unix_us(zoned) * 1000
 
 
 def _rewind(daemon: DaemonClient, pipeline: PipelineSettings, move: Move, *, dry_run: bool) -> None:
@@ -151,8 +148,8 @@ def _consequences(pipeline: PipelineSettings, checkpoint: Checkpoint, moves: lis
 
 def _forget(daemon: DaemonClient, checkpoint: Checkpoint, moves: list[Move]) -> None:
     with suppress(FileNotFoundError, Refused):  # A producer that stays behind costs only a key.
-        producer = query_producer(checkpoint.query_id())
-        for name in (producer, *(f"{producer}-rejects-{move.extent.epoch}" for move in moves)):
+        rejects = (rejects_producer(checkpoint, move.extent.epoch) for move in moves)
+        for name in (query_producer(checkpoint.query_id()), *rejects):
             if daemon.ask("PRODUCER", producer=name)["sequence"]:
                 daemon.ask("DELETE", producer=name)
     for name in (*_SPARKS_ENTRIES, *_OUR_ENTRIES):

@@ -18,11 +18,13 @@ from ppmq.protocol.errors import Error, quoted
 from ppmq.spark.checkpoint import Checkpoint
 from ppmq.spark.connector.log import LogReader
 from ppmq.spark.daemon import DaemonClient
+from ppmq.spark.failures import warn
 from ppmq.spark.launch import running_spark, temporary_spark
 from ppmq.spark.pipelines.checks import check_definition, check_settings, find_checkpoint, locked, naming
+from ppmq.spark.pipelines.destination import recover_table
 from ppmq.spark.pipelines.health import place_of, reporting
-from ppmq.spark.pipelines.pipeline import Pipeline, recover_table
-from ppmq.spark.pipelines.progress import Progress, Stats, showing_progress, warn
+from ppmq.spark.pipelines.pipeline import Pipeline
+from ppmq.spark.pipelines.progress import Progress, Stats, showing_progress
 
 _SHOW_EVERY_S = 1.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 10.0, 300.0

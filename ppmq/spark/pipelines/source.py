@@ -1,7 +1,7 @@
 """A pipeline's stream: the parsed messages of its topics, in batches that its destinations can take."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,22 +16,12 @@ from ppmq.spark.connector.log import LogReader, Span, split
 from ppmq.spark.daemon import DaemonClient, Extent
 from ppmq.spark.lookups.snapshots import Snapshots
 from ppmq.spark.parsing.payloads import NO_EVENT_TIME, REASON, Parser
+from ppmq.spark.pipelines.batch_limit import BatchLimit
 from ppmq.spark.pipelines.idle import IdleClock
 from ppmq.spark.pipelines.offsets import BatchOffset, Range, decode_offset
 
 TICK = "tick"  # A tick has this in place of a malformed row's reason.
 _OUTAGE_S = 3.0  # A daemon that takes this long to answer may have been away from its publishers too.
-
-
-@dataclass(frozen=True)
-class BatchLimit:
-    """A batch that can never fit into a topic's queues would stop the pipeline for good."""
-
-    topics: Sequence[str]
-    messages: int | None
-
-    def now(self, daemon: DaemonClient) -> int | None:
-        return min(filter(None, (self.messages, *map(daemon.max_queued, self.topics))), default=None)
 
 
 @dataclass
@@ -45,7 +35,7 @@ class PipelineSource(DataSourceStreamReader, SupportsTriggerAvailableNow):
     origin: BatchOffset
     parser: Parser
     stops_at_malformed: bool
-    limit: BatchLimit
+    limit: BatchLimit | None
     min_partitions: int | None
     snapshots: Snapshots
     idle_clock: IdleClock | None
@@ -73,10 +63,7 @@ class PipelineSource(DataSourceStreamReader, SupportsTriggerAvailableNow):
             self.idle_clock.wait_anew()
         self._is_starting = False
         ranges = self._bounded({topic: self._unread(topic, done, extents[topic]) for topic in extents})
-        has_moved = any(
-            (new.epoch, new.offset) != (done.topics[topic].epoch, done.topics[topic].offset)
-            for topic, new in ranges.items()
-        )
+        has_moved = any(new.end != done.topics[topic].end for topic, new in ranges.items())
         tick_us = None
         if self.idle_clock and all(ranges[topic].offset == extents[topic].offset for topic in extents):
             tick_us = self.idle_clock.tick_us(has_messages=has_moved)
@@ -125,14 +112,14 @@ class PipelineSource(DataSourceStreamReader, SupportsTriggerAvailableNow):
         return {topic: self.log.daemon.extent(topic) for topic in self.origin.topics}
 
     def _unread(self, topic: str, done: BatchOffset, extent: Extent) -> Range:
-        epoch, after = self.log.resume(topic, done.topics[topic].epoch, done.topics[topic].offset, extent)
+        epoch, after = self.log.resume(topic, *done.topics[topic].end, extent)
         if self._available and self._available[topic].epoch == epoch:
             return Range(epoch, after, max(after, self._available[topic].offset))
         return Range(epoch, after, extent.offset)
 
     def _bounded(self, unread: dict[str, Range]) -> dict[str, Range]:
         waiting = sum(each.offset - each.after for each in unread.values())
-        most = self.limit.now(self.log.daemon) if waiting else None
+        most = self.limit.now(self.log.daemon) if waiting and self.limit else None
         return unread if most is None or waiting <= most else cut_in_step(self.log.daemon, unread, most)
 
 

@@ -15,10 +15,10 @@ import pyarrow.parquet
 from deltalake import CommitProperties, DeltaTable, Transaction, write_deltalake
 from deltalake.exceptions import CommitFailedError, TableNotFoundError
 from pyspark.sql import DataFrame, types
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from ppmq.protocol.errors import Error
 from ppmq.spark.checkpoint import Checkpoint
+from ppmq.spark.columns import arrow_schema
 from ppmq.spark.failures import TableError
 from ppmq.spark.sinks.delta_log import LocalLog
 from ppmq.spark.sinks.layout import Layout
@@ -41,6 +41,7 @@ class DeltaSink(Sink):
     ) -> None:
         self._location = location
         self._layout = layout
+        self._schema = arrow_schema(layout.columns.toNullable())
         self._checkpoint = checkpoint
         self._keep_ns = keep_ns
         self._zone = zone
@@ -122,19 +123,17 @@ class DeltaSink(Sink):
         with self._synced(table.version() + 1):
             table.vacuum(hours, dry_run=False, enforce_retention_duration=False, full=False)
 
-    def _arrow_schema(self) -> pa.Schema:
-        return to_arrow_schema(self._layout.columns.toNullable(), timezone="UTC")
-
     def _create(self) -> DeltaTable:
         partition_by = list(self._layout.partition_by)
         with self._synced(0):
-            self._table = DeltaTable.create(self._location, self._arrow_schema(), "ignore", partition_by)
+            self._table = DeltaTable.create(self._location, self._schema, "ignore", partition_by)
         return self._table
 
     def _append(self, table: DeltaTable, files: list[Path], properties: CommitProperties) -> None:
-        schema = self._arrow_schema()
         batches = (batch for file in files for batch in pyarrow.parquet.ParquetFile(file).iter_batches())
-        reader = pa.RecordBatchReader.from_batches(schema, (batch.cast(schema) for batch in batches))
+        reader = pa.RecordBatchReader.from_batches(
+            self._schema, (batch.cast(self._schema) for batch in batches)
+        )
         with self._committing(table):
             write_deltalake(table, reader, mode="append", schema_mode="merge", commit_properties=properties)
 

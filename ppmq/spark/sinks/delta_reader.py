@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 from deltalake import DeltaTable
 from pyspark.sql.datasource import DataSourceReader, InputPartition
-from pyspark.sql.pandas.types import to_arrow_schema
 
+from ppmq.spark.columns import arrow_schema
 from ppmq.spark.failures import TableError
 from ppmq.spark.sinks.delta import delta_errors, open_table, table_layout
 
@@ -22,16 +22,13 @@ class DeltaReader(DataSourceReader):
         self.identity, self.version = table.metadata().id, table.version()
 
     def read(self, partition: InputPartition | None = None) -> Iterator[pa.RecordBatch]:
-        schema = self._arrow_schema()
+        schema = arrow_schema(self.columns)
         with delta_errors(self._location):
             for batch in self._open(self.version).scan():
                 yield pa.record_batch(batch).select(schema.names).cast(schema)
 
     def read_all(self) -> pa.Table:
-        return pa.Table.from_batches(self.read(), self._arrow_schema())
-
-    def _arrow_schema(self) -> pa.Schema:
-        return to_arrow_schema(self.columns, timezone="UTC")
+        return pa.Table.from_batches(self.read(), arrow_schema(self.columns))
 
     def _open(self, version: int | None) -> DeltaTable:
         if (table := open_table(self._location, version)) is None:
