@@ -17,9 +17,9 @@ from ppmq.spark.sinks.parquet import parquet_layout
 
 # These are SQL's ways to ask for the present moment, each with a constant that can stand in for it.
 _NOW = {
-    r"\b(current_timestamp|localtimestamp)\b(\s*\(\s*\))?|\bnow\s*\(\s*\)": "TIMESTAMP '2001-02-03'",
+    r"\b(current_timestamp|localtimestamp)\b(\s*\(\s*\))?|\bnow\s*\(\s*\)": "timestamp_seconds(0)",
     r"\bcurrent_time\b(\s*\(\s*\d?\s*\))?": "TIME '04:05:06'",
-    r"\bunix_timestamp\s*\(\s*\)": "981173106L",
+    r"\bunix_timestamp\s*\(\s*\)": "0L",
 }
 
 
