@@ -99,7 +99,9 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         return _LARGE_READ if self._login.logged_in and self._budget.has_shared_input() else _SMALL_READ
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(_LARGE_READ[:nbytes])
+        if self._state < FAILED:
+            self._feed(_LARGE_READ[:nbytes])
+            self._engine_loop.activate(self)
 
     def data_received(self, data: Data) -> None:
         if self._state < FAILED:

@@ -9,6 +9,7 @@ from ppmq.config.settings import TopicSettings
 from ppmq.engine.commands import consume
 from ppmq.engine.commands.request import Reply, Request, Step
 from ppmq.engine.core.access import EVERYTHING, address
+from ppmq.engine.core.client import Client
 from ppmq.engine.log.batch import (
     CALL,
     EXPIRES,
@@ -23,9 +24,11 @@ from ppmq.engine.publish.capacity import NoRoom, Overflow
 from ppmq.engine.publish.idempotency import Producer, SplitBatch
 from ppmq.engine.publish.receipts import receipt_key
 from ppmq.engine.publish.validate import check_messages
+from ppmq.engine.state import State
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.frames import CALL_TOPIC_OPTIONS
+from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastMessage
+from ppmq.protocol.frames import CALL_TOPIC_OPTIONS, Frame
 
 # A frame that also acks may use this much of a full disk, because its acks may be what makes room.
 _ACK_RESERVE_BYTES = 512 << 10
@@ -36,8 +39,48 @@ _ACK_RESERVE_BYTES = 512 << 10
 _Checked = tuple[Topic | None, Batch, bytes | None, SplitBatch | None, Producer | None]
 
 
+def extend_staged(state: State, client: Client, frame: Frame, frame_bytes: int, topic: Topic) -> Reply | None:
+    """Publish a small, usual frame to a topic that this turn's earlier frames have opened.
+
+    Their checks of the topic hold for this one too, and its messages are measured with theirs. If anything
+    about the frame needs a closer look, this changes nothing and returns None, and `check` decides.
+    """
+    messages, access, limits = frame.messages, client.access, state.settings.limits
+    if (
+        not messages
+        or type(messages[0]) is not FastMessage
+        or frame.command
+        or frame.acks
+        or frame.producer
+        or frame.sequence
+        or frame.identify
+        or frame.history
+        or frame.idempotency_ttl
+        or frame_bytes > limits.payload_bytes
+        or limits.key_bytes < FAST_KEY_BYTES
+        or (access is not EVERYTHING and client.publishes_all != (access, frame.topic))
+    ):
+        return None
+    settings, count, key = topic.settings, len(messages), None
+    for message in messages:
+        if message.priority >= settings.priorities:
+            return None
+    if receipt := frame.receipt:
+        key = receipt_key(topic, access.user, receipt)
+        if len(key) > FAST_KEY_BYTES or state.receipts.offsets(key):
+            return None
+    if not (first := state.publisher.extend(topic, messages, frame_bytes)):
+        return None
+    if key:
+        state.receipts.remember(key, ((first, count),), settings.idempotency_ttl_ns)
+    return {
+        "epoch": topic.log.state.epoch,
+        "offsets": [first] if count == 1 else [*range(first, first + count)],
+    }
+
+
 def check(request: Request) -> _Checked:
-    """Raise Refused unless the frame's messages can be published. Every frame passes here, so it is terse."""
+    """Raise Refused unless the frame's messages can be published."""
     frame, state = request.frame, request.state
     topic, batch = checked_batch(request)
     stored_in = topic or request.catalog.topics.get(request.text("topic"))  # It may be an orphan.

@@ -11,7 +11,7 @@ from ppmq.protocol.fast_frame import FastMessage
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 
-_STAMP_BYTES = 72  # The log adds at most about this much to a message: its Key, Expires and Offset.
+STAMP_BYTES = 72  # The log adds at most about this much to a message: its Key, Expires and Offset.
 
 _FEW_QUEUES = 4
 
@@ -117,7 +117,7 @@ def make_batch(messages: list[Message], options: PublishOptions = NO_OPTIONS) ->
     else:
         fields = _normalise(messages)
     encoded = encode_lines(messages)
-    size_bytes = len(encoded) + _STAMP_BYTES * count
+    size_bytes = len(encoded) + STAMP_BYTES * count
     if options.publisher:
         size_bytes += len(options.publisher) * count
     return Batch(messages, encoded, fields, options, size_bytes)

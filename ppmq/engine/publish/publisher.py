@@ -3,27 +3,41 @@
 from ppmq.engine.calls.registry import Calls
 from ppmq.engine.core import effort
 from ppmq.engine.core.context import Context
-from ppmq.engine.log.batch import CALL, IDEMPOTENCY_KEY, NO_OPTIONS, Batch, join_batches
+from ppmq.engine.log.batch import (
+    CALL,
+    IDEMPOTENCY_KEY,
+    NO_OPTIONS,
+    STAMP_BYTES,
+    Batch,
+    join_batches,
+    make_batch,
+)
 from ppmq.engine.publish.capacity import NoRoom, Overflow, check_topic_limits
 from ppmq.engine.publish.idempotency import Idempotency
 from ppmq.engine.topics.registry import TopicRegistry
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, quoted
+from ppmq.protocol.frames import Message
 
 _STAGED_BYTES = 256 << 10
 # Up to this product of messages and queues, a turn can enqueue them whatever features they use.
 _STAGED_FAN_OUT = effort.TURN // effort.TIMED_MESSAGE
-_SPARE_BYTES = 8 << 10  # The disk is asked for this much ahead, so that not every small batch has to ask.
+_SPARE_BYTES = 16 << 10  # The disk is asked for this much ahead, so that not every small batch has to ask.
 
 
 class _Staged:
     """The batches of one topic that have been promised its next offsets."""
 
-    __slots__ = ("batches", "next_offset")
+    __slots__ = ("batches", "next_offset", "tail")
 
-    def __init__(self, next_offset: int) -> None:
+    def __init__(self, topic: Topic) -> None:
         self.batches: list[Batch] = []
-        self.next_offset = next_offset
+        self.tail: list[Message] = []  # These come after the batches, and will be measured together.
+        self.next_offset = topic.log.state.last_offset + 1
+
+    def close_tail(self) -> None:
+        self.batches.append(make_batch(self.tail))
+        self.tail = []
 
 
 class Publisher:
@@ -38,6 +52,8 @@ class Publisher:
         self._context, self._writes = context, context.writes
         self._topics, self._idempotency, self._calls = topics, idempotency, calls
         self._staged: dict[Topic, _Staged] = {}
+        # By name, these staged topics need no check for room but that of the disk.
+        self.open_topics: dict[str | None, Topic] = {}
         self._staged_bytes = self._staged_fan_out = 0
         self._granted_bytes = 0  # Until the next flush, the disk has room for this many staged bytes.
 
@@ -71,7 +87,13 @@ class Publisher:
             self.flush()  # Only batches without options are joined.
         staged = self._staged.get(topic)
         if staged is None:
-            staged = self._staged[topic] = _Staged(topic.log.state.last_offset + 1)
+            staged = self._staged[topic] = _Staged(topic)
+        elif staged.tail:
+            staged.close_tail()
+        elif not (
+            topic.orphaned or topic.settings.max_queued or topic.settings.max_bytes or topic.is_behind()
+        ):
+            self.open_topics[topic.name] = topic
         first = staged.next_offset
         staged.next_offset += count
         staged.batches.append(batch)
@@ -86,12 +108,31 @@ class Publisher:
             self.flush()
         return first
 
+    def extend(self, topic: Topic, messages: list[Message], text_bytes: int) -> int:
+        """Add checked messages to an open topic and return the first offset, or 0 if room must be checked.
+
+        They have no field but those of a FastMessage, and came in no more JSON than `text_bytes`.
+        """
+        count = len(messages)
+        staged_bytes = self._staged_bytes + text_bytes + STAMP_BYTES * count
+        fan_out = self._staged_fan_out + count * len(topic.queues)
+        if staged_bytes > self._granted_bytes or fan_out > _STAGED_FAN_OUT:
+            return 0
+        staged = self._staged[topic]
+        self._staged_bytes, self._staged_fan_out, first = staged_bytes, fan_out, staged.next_offset
+        staged.next_offset = first + count
+        staged.tail += messages
+        return first
+
     def flush(self, sync_follows: bool = False) -> None:
         """Append what is staged to its topics. Say if no other frame comes before this turn's sync."""
         if self._staged:
             staged, self._staged = self._staged, {}
             self._staged_bytes = self._staged_fan_out = self._granted_bytes = 0
+            self.open_topics.clear()
             for topic, waiting in staged.items():
+                if waiting.tail:
+                    waiting.close_tail()
                 topic.append(join_batches(waiting.batches), sync_follows)
 
     def _largest_topic(self) -> str:

@@ -16,13 +16,13 @@ from ppmq.engine.core.ttl_store import GRACE_NS
 from ppmq.engine.topics.topic import Topic
 
 _SLOT_MASK = (1 << 19) - 1
+_MARKS = [1 << top % 8 | 1 << top // 8 % 8 for top in range(256)]  # The hash's top byte picks two bits.
 _SWEEP_KEYS = 2 * SLICE
-_PAUSE_NS_A_RECEIPT = (
-    20_000  # Sweeps are this far apart for each receipt, so they take a small share of time.
-)
+# Sweeps are this far apart for each receipt, so they take a small share of time.
+_PAUSE_NS_A_RECEIPT = 20_000
 _NEVER_NS = 1 << 63
 
-Runs = list[tuple[int, int]]  # Each run of offsets is its first one and its count.
+Runs = Sequence[tuple[int, int]]  # Each run of offsets is its first one and its count.
 
 
 class StoredReceipt(Struct, array_like=True, gc=False):
@@ -55,7 +55,8 @@ class Receipts:
 
     def offsets(self, key: bytes) -> Sequence[int] | None:
         """Return the offsets that the frame with this receipt got, if it was stored."""
-        is_new = self._filter_has_all and not self._filter[hash(key) & _SLOT_MASK]
+        number = hash(key)
+        is_new = self._filter_has_all and _MARKS[number >> 56] & ~self._filter[number & _SLOT_MASK]
         if is_new or not (stored := self._writes.get(key)):
             return None
         return [offset for first, count in _decode(stored).runs for offset in range(first, first + count)]
@@ -63,9 +64,10 @@ class Receipts:
     def remember(self, key: bytes, runs: Runs, ttl_ns: int) -> None:
         expires_ns = self._now_ns() + (ttl_ns if ttl_ns > GRACE_NS else GRACE_NS)
         self._writes.put(key, _encode((expires_ns, runs)))
-        self._filter[hash(key) & _SLOT_MASK] = 1
+        number = hash(key)
+        self._filter[number & _SLOT_MASK] |= _MARKS[number >> 56]
         if self._next_filter is not None:
-            self._next_filter[hash(key) & _SLOT_MASK] = 1
+            _mark(self._next_filter, key)
         if expires_ns < self._next_expiry_ns:
             self._expect_expiry(expires_ns)
 
@@ -86,7 +88,7 @@ class Receipts:
                 if (expires_ns := max(_decode(stored).expires_ns, self._kept_until_ns)) <= now_ns:
                     expired.append(key)
                 else:
-                    kept[hash(key) & _SLOT_MASK] = 1
+                    _mark(kept, key)
                     self._next_expiry_ns = min(self._next_expiry_ns, expires_ns)
             if expired:
                 self._writes.update(dict.fromkeys(expired))
@@ -101,6 +103,10 @@ class Receipts:
             self._expect_expiry(self._next_expiry_ns)
 
 
+def _mark(bloom_filter: mmap, key: bytes) -> None:
+    bloom_filter[hash(key) & _SLOT_MASK] |= _MARKS[hash(key) >> 56]
+
+
 def _new_filter() -> mmap:
-    """Make a Bloom filter with one hash and a byte for each slot. It takes memory only as it is written."""
+    """Make a Bloom filter in which a key sets two bits of one byte. It takes memory only as it is written."""
     return mmap(-1, _SLOT_MASK + 1, MAP_PRIVATE)
