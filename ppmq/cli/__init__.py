@@ -90,8 +90,9 @@ class _Verbs(click.Group):
             _die_of(signal.SIGPIPE)
         except Error as error:
             from ppmq.config.errors import ConfigError
+            from ppmq.daemon.logs import as_error
 
-            click.echo(f"ppmq: {error}", err=True)
+            click.echo(as_error(f"ppmq: {error}"), err=True)
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 

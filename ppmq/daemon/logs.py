@@ -62,15 +62,31 @@ class _ForJournal(logging.Formatter):
     """The journal adds the time, and takes each line's priority from its prefix."""
 
     def format(self, record: logging.LogRecord) -> str:
-        prefix = f"<{_JOURNAL_PRIORITIES.get(record.levelno, 6)}>"
-        return prefix + super().format(record).replace("\n", f"\n{prefix}")
+        return _with_priority(record.levelno, super().format(record))
+
+
+def _with_priority(level: int, text: str) -> str:
+    prefix = f"<{_JOURNAL_PRIORITIES.get(level, 6)}>"
+    return prefix + text.replace("\n", f"\n{prefix}")
+
+
+def _is_stderr_the_journal() -> bool:
+    journal = os.environ.get("JOURNAL_STREAM")
+    if not journal:
+        return False
+    stream = os.fstat(sys.stderr.fileno())
+    return journal == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def as_error(text: str) -> str:
+    """Return the text to write to stderr, so that the journal, if it reads that, files it as an error."""
+    return _with_priority(logging.ERROR, text) if _is_stderr_the_journal() else text
 
 
 def set_up() -> None:
     handler = logging.StreamHandler()
     handler.addFilter(repeats)
-    stream = os.fstat(sys.stderr.fileno())
-    if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
+    if _is_stderr_the_journal():
         handler.setFormatter(_ForJournal())
     else:
         handler.setFormatter(

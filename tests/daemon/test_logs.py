@@ -58,3 +58,14 @@ def test_in_the_journal_a_line_has_a_priority_and_no_time():
         daemon.close()
     assert warning.startswith(f"<4>{daemon.config}")
     assert news.startswith("<6>serving on")
+
+
+def test_in_the_journal_the_cause_of_a_failed_start_is_an_error(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("Topics: [")
+    with (tmp_path / "journal").open("w") as journal:
+        stream = os.fstat(journal.fileno())
+        env = {**os.environ, "JOURNAL_STREAM": f"{stream.st_dev}:{stream.st_ino}"}
+        subprocess.run([*PPMQ, "serve", "--config", config], env=env, stderr=journal)
+        piped = subprocess.run([*PPMQ, "serve", "--config", config], env=env, stderr=subprocess.PIPE)
+    assert (tmp_path / "journal").read_text().startswith(f"<3>ppmq: {config}")
+    assert piped.stderr.startswith(b"ppmq: ")
