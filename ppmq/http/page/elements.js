@@ -28,9 +28,14 @@ addEventListener("click", ({ target }) => {
   if (pressed) actions[pressed.dataset.action](pressed.dataset.argument ?? "");
 });
 
+// Reading the selection makes the browser lay out the page, so an update reads it once and not for each changed cell.
+function selectedRange() {
+  const selection = getSelection();
+  return selection.isCollapsed ? null : selection.getRangeAt(0);
+}
+
 // This gives the parent these children. It keeps the nodes that are there, and with them the selection and the focus.
-function update(parent, children) {
-  const selection = getSelection(), range = selection.isCollapsed ? null : selection.getRangeAt(0);
+function update(parent, children, range = selectedRange()) {
   const isInUse = (node) => range?.intersectsNode(node) || node.contains(document.activeElement);
   const keyOf = (node, index) => `${node.nodeName} ${node.dataset?.key ?? index}`;
   const old = new Map([...parent.childNodes].map((node, index) => [keyOf(node, index), node]));
@@ -43,7 +48,7 @@ function update(parent, children) {
     } else if (!kept.isEqualNode(made)) {
       for (const name of kept.getAttributeNames()) if (!made.hasAttribute(name)) kept.removeAttribute(name);
       for (const { name, value } of made.attributes) if (kept.getAttribute(name) !== value) kept.setAttribute(name, value);
-      update(kept, [...made.childNodes]);
+      update(kept, [...made.childNodes], range);
     }
     return kept;
   });
