@@ -115,6 +115,15 @@ def test_a_kill_before_the_next_commit_changes_nothing_that_a_client_can_see():
     assert payloads(harness.connect().subscribe().drain()) == ["new"] * 150
 
 
+def test_a_costly_batch_in_the_first_turn_after_such_a_kill_enters_its_queue_once():
+    harness = EngineHarness(one_queue({"Dedupe": True}), SlowDisk(), HandClock())
+    harness.publish(*keyed(100, "old"))
+    harness.engine = engine.Engine(harness.store, harness.settings, harness.clock, harness)
+    harness.connect().tell(id=1, topic="t", messages=keyed(150, "new"))
+    harness.settle()
+    assert harness.engine.state.catalog.topics["t"].queues["s"].store.state.enqueued == 250
+
+
 def test_a_store_that_lends_no_wait_still_has_the_queue_filled_before_the_reply():
     class Remote(MemoryStore):
         def write(self, batch, during_sync=None):

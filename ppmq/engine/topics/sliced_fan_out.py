@@ -52,7 +52,8 @@ class SlicedFanOut:
             context.effort = 0
 
     def _hand_over(self, new: Appended) -> None:
-        if self._log.closed:
+        # Background work that an earlier fan-out has left may have taken the messages over in this turn.
+        if self._log.closed or self._log.state.fan_out != (new.first, 0):
             return
         for queue in self._queues:
             if queue.routes:
