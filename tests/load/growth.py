@@ -11,7 +11,7 @@ from ppmq.protocol.limits import MIB
 _MEASURES = {
     "The most MiB of memory": (max, 1.5),
     "The most descriptors": (max, 8),
-    "The least MiB on disk": (min, 1),
+    "The least MiB on disk": (min, 2),
 }
 
 

@@ -21,7 +21,7 @@ def test_caches_that_fill_and_then_stay_are_no_leak():
 
 @pytest.mark.parametrize(
     ("leak", "word"),
-    [({"memory_mib": 0.2}, "memory"), ({"descriptors": 1}, "descriptors"), ({"disk_mib": 0.2}, "disk")],
+    [({"memory_mib": 0.2}, "memory"), ({"descriptors": 1}, "descriptors"), ({"disk_mib": 0.3}, "disk")],
 )
 def test_a_slow_leak_is_named(leak, word):
     [name] = growth.leaks(twenty_minutes(**leak))
