@@ -47,7 +47,7 @@ class Engine:
         self.state.schedules.start(partial(schedules.publish_tick, self.state))
         self._lazy_until_ns = 0  # This is on the monotonic clock, and 0 while no lazy write waits.
         self._commits_seen = 0
-        self._open_topics = self.state.publisher.open_topics
+        self._extendable_topics = self.state.publisher.extendable_topics
         self._early_delivery: Delivery | None = None  # This was built during the commit.
         self.commit()
 
@@ -100,7 +100,7 @@ class Engine:
 
         Its acks, messages and command are all checked, and only then carried out, in that order.
         """
-        topic = self._open_topics.get(frame.topic)
+        topic = self._extendable_topics.get(frame.topic)
         if topic and (reply := publish.extend_staged(self.state, client, frame, frame_bytes, topic)):
             self.writes.needs_sync = True
             return reply

@@ -1,11 +1,12 @@
 """When a turn commits, and what it does while it waits for the disk."""
 
 import pytest
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from ppmq.backup.verifying import verify
+from ppmq.config.options import subscriber_options
 from ppmq.engine import engine
-from ppmq.engine.core import keys
+from ppmq.engine.core import effort, keys
 from ppmq.engine.log.log import LogState
 from ppmq.storage.interface import StoreFailed
 from ppmq.storage.memory import MemoryStore
@@ -142,6 +143,83 @@ def test_a_kept_job_that_a_costly_batch_replaces_is_stored_as_replaced_with_that
     harness.connect().subscribe(keep="worker")
     harness.publish(*keyed(100, "new"))
     assert is_fan_out_stored(harness)
+
+
+def test_a_batch_in_the_first_turn_after_a_kill_enters_its_queue_once():
+    harness = EngineHarness(one_queue(subscriber={"Delay": "1s"}), clock=HandClock())
+    harness.publish(*["before"] * 100)
+    harness.engine = engine.Engine(harness.store, harness.settings, harness.clock, harness)
+    harness.publish(*["after"] * 100)
+    assert (harness.counts(), verify(harness.store).findings) == ({"delayed": 200}, [])
+
+
+def test_a_job_is_stored_as_replaced_if_its_worker_began_to_keep_it_in_the_same_turn():
+    harness, worker = start(Dedupe=True)
+    harness.publish(*keyed(1, "old"))
+    worker.tell(id=1, command="SUBSCRIBE", keep="worker", **worker.queue)
+    harness.publish(*keyed(100, "new"))
+    harness.restart()
+    assert harness.engine.state.catalog.topics["t"].queues["s"].in_flight.superseded == {1}
+
+
+@pytest.mark.parametrize(("subscriber", "fields"), [({}, {"Delay": "1s"}), ({"Delay": "1s"}, {})])
+def test_a_kill_does_not_end_the_delay_of_a_version_that_replaced_one_in_flight(subscriber, fields):
+    harness, worker = start({"BatchSize": 100, **subscriber}, Dedupe=True)
+    harness.publish(*keyed(100, "old"))
+    harness.clock.tick(1.1)
+    assert len(worker.take()) == 100
+    harness.publish(*keyed(100, "new", **fields))
+    harness.restart()
+    assert harness.counts() == {"delayed": 100, "replaced": 100}
+
+
+def test_a_kill_does_not_reorder_a_group_whose_head_was_replaced_in_flight():
+    harness, worker = start(Dedupe=True)
+    harness.publish(*keyed(2, "old", OrderKey="g"))
+    assert len(worker.take()) == 1
+    harness.publish(*keyed(1, "new", OrderKey="g"), *["filler"] * 100)
+    harness.restart()
+    assert [m["Payload"] for m in harness.connect().subscribe().drain() if "OrderKey" in m] == ["old", "new"]
+
+
+def test_a_kill_gives_an_orphan_no_new_messages():
+    both = (subscriber_options("s", {"Delay": "1s"}), subscriber_options("gone", {}))
+    harness = EngineHarness(structs.replace(one_queue(), subscribers=both), clock=HandClock())
+    harness.admin.ok(command="BIND", topic="t", subscriber="gone")
+    harness.settings = one_queue(subscriber={"Delay": "1s"})
+    harness.restart()
+    harness.publish(*["new"] * 100)
+    harness.restart()
+    assert (harness.counts(), harness.counts(subscriber="gone")) == ({"delayed": 100}, {})
+
+
+def test_a_start_finishes_a_fan_out_that_replaces_calls(monkeypatch):
+    harness = EngineHarness(one_queue({"Dedupe": True}))
+    harness.publish({"Key": "0", "Call": "old"})
+    with monkeypatch.context() as patch:
+        patch.setattr(effort, "TURN", -(10**6))  # No turn can afford any enqueueing.
+        harness.admin.tell(topic="t", messages=[{"Key": "0", "Call": "new"}])
+        harness.engine.commit()
+    assert not is_fan_out_stored(harness)
+    harness.restart()
+    assert harness.counts() == {"ready": 1, "replaced": 1}
+
+
+def test_a_turn_counts_the_records_that_it_delivers_from():
+    harness = EngineHarness(one_queue(subscriber={"BatchSize": 1000}), clock=HandClock())
+    worker = harness.connect()
+    worker.stalled = True
+    for name in map(str, range(20)):
+        harness.admin.ok(command="DECLARE", subscriber=name, options={"BatchSize": 1000})
+        harness.admin.ok(command="BIND", topic="t", subscriber=name)
+        worker.subscribe(subscriber=name)
+    for _ in range(500):
+        harness.publish("a commit of its own")
+    worker.stalled = False
+    harness.engine.wake(worker.client)
+    harness.turn()
+    assert 0 < worker.held <= 2 * effort.TURN // effort.KEYED_MESSAGE
+    assert len(worker.take()) == 20 * 500
 
 
 def test_acks_with_many_writes_are_committed_without_waiting(monkeypatch):

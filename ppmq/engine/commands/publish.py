@@ -40,7 +40,7 @@ _Checked = tuple[Topic | None, Batch, bytes | None, SplitBatch | None, Producer 
 
 
 def extend_staged(state: State, client: Client, frame: Frame, frame_bytes: int, topic: Topic) -> Reply | None:
-    """Publish a small, usual frame to a topic that this turn's earlier frames have opened.
+    """Publish a small, usual frame to a topic for which this turn has already staged others.
 
     Their checks of the topic hold for this one too, and its messages are measured with theirs. If anything
     about the frame needs a closer look, this changes nothing and returns None, and `check` decides.

@@ -52,8 +52,9 @@ class Publisher:
         self._context, self._writes = context, context.writes
         self._topics, self._idempotency, self._calls = topics, idempotency, calls
         self._staged: dict[Topic, _Staged] = {}
-        # By name, these staged topics need no check for room but that of the disk.
-        self.open_topics: dict[str | None, Topic] = {}
+        # By name, these are the topics that `extend` may take until the next flush. They have staged
+        # batches, and no limit but the disk's.
+        self.extendable_topics: dict[str | None, Topic] = {}
         self._staged_bytes = self._staged_fan_out = 0
         self._granted_bytes = 0  # Until the next flush, the disk has room for this many staged bytes.
 
@@ -93,7 +94,7 @@ class Publisher:
         elif not (
             topic.orphaned or topic.settings.max_queued or topic.settings.max_bytes or topic.is_behind()
         ):
-            self.open_topics[topic.name] = topic
+            self.extendable_topics[topic.name] = topic
         first = staged.next_offset
         staged.next_offset += count
         staged.batches.append(batch)
@@ -109,9 +110,9 @@ class Publisher:
         return first
 
     def extend(self, topic: Topic, messages: list[Message], text_bytes: int) -> int:
-        """Add checked messages to an open topic and return the first offset, or 0 if room must be checked.
+        """Stage more for one of `extendable_topics`. Return the first offset, or 0 if room must be checked.
 
-        They have no field but those of a FastMessage, and came in no more JSON than `text_bytes`.
+        The messages are checked FastMessages, and came in no more JSON than `text_bytes`.
         """
         count = len(messages)
         staged_bytes = self._staged_bytes + text_bytes + STAMP_BYTES * count
@@ -125,11 +126,11 @@ class Publisher:
         return first
 
     def flush(self, sync_follows: bool = False) -> None:
-        """Append what is staged to its topics. Say if no other frame comes before this turn's sync."""
+        """Append what is staged to its topics. `sync_follows` is as for `Topic.append`."""
         if self._staged:
             staged, self._staged = self._staged, {}
             self._staged_bytes = self._staged_fan_out = self._granted_bytes = 0
-            self.open_topics.clear()
+            self.extendable_topics.clear()
             for topic, waiting in staged.items():
                 if waiting.tail:
                     waiting.close_tail()

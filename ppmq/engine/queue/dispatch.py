@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 DELIVERY_BYTES = 1 << 20
 # While others hold the shared buffer budget, a connection that has taken everything still gets this much.
 _SMALL_DELIVERY_BYTES = 64 << 10
-_BATCH_RECORDS_BYTES = (
-    3 * RECORD_BYTES
-)  # A batch in flight takes no further record once it has read this much.
+# A batch in flight takes no further record once it has read this much.
+_BATCH_RECORDS_BYTES = 3 * RECORD_BYTES
 _DELIVERIES_A_TURN = 16
 _UNSENT_BYTES_A_UNIT = 50  # No buffer's budget sees what waits for a commit, so the turn's effort bounds it.
 
@@ -283,6 +282,8 @@ class QueueDispatcher:
             records.append(record)
             size_bytes, stop = size_bytes + len(record.stored), record.first + record.count - base
             plain = plain >> stop << stop
+        if len(records) > 1:  # Even a cached record takes work, and each may have a single message.
+            self._queue.context.effort += effort.KEYED_MESSAGE * (len(records) - 1)
         return records
 
     def _with_metadata(

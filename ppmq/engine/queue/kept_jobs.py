@@ -97,6 +97,10 @@ class KeptJobs:
                 del self._present[consumer]
             self.mark_dirty()
 
+    def has_keepers(self) -> bool:
+        """Say whether any consumer keeps its jobs. The stored state learns that only at the next commit."""
+        return bool(self._present or self._awaited)
+
     def superseded(self, sent: InFlightBatch) -> None:
         """A newer version has replaced a message of this batch."""
         if sent.consumer in self._present or self._awaited:

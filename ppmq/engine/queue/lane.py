@@ -62,7 +62,7 @@ class Lane:
         pages = self._pages
         for position in positions:
             page, bit = position >> PAGE_BITS, BITS[position % PAGE]
-            if not ((old := pages.get(page)) and not self._read_from):
+            if not (old := pages.get(page)) or self._read_from:
                 if not self.page(page) & bit:
                     self.add(page, bit)
             elif not old & bit:  # A page that has positions lies between the head and the tail already.

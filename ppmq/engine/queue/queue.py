@@ -159,6 +159,18 @@ class Queue:
         pages = (1 + count // PAGE) * (4 if self._drop_limit(count) else 1)
         return effort.QUEUE_PAGE * pages + each * count
 
+    def is_enqueue_repeatable(self, new: Appended) -> bool:
+        """Say whether a restart would enqueue these messages as `enqueue` does now.
+
+        A restart does not know since when a queue is an orphan, or what was in flight. So it would forget
+        that a worker keeps a replaced job. And the new version would inherit the old one's due time and place
+        in its group, as it does only from one that waits.
+        """
+        if self.orphaned or (new.deduped and self.kept.has_keepers()):
+            return False
+        may_inherit = new.deduped and (new.fields & (DELAY | ORDER_KEY) or self.subscriber.delay_ns)
+        return not (may_inherit and any(lane.reserved_count for _, lane in self.store.ready_lanes))
+
     def enqueue(self, new: Appended) -> None:
         """Take what is routed here, of messages that the log has appended."""
         store, count = self.store, len(new.messages)

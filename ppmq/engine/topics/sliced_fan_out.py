@@ -30,6 +30,9 @@ class SlicedFanOut:
     ) -> None:
         """`queues` is a live view of the topic's queues. `on_enqueued` is told each record's size."""
         self._context, self._log, self._queues, self._on_enqueued = context, log, queues, on_enqueued
+        # `finish` uses up this same generator. One left in the background would take the next batch that
+        # waits for a sync, and that would be enqueued twice.
+        self._work: SlicedWork = iter(())
         if log.state.fan_out:
             self._run_from(*log.state.fan_out)
 
@@ -39,32 +42,35 @@ class SlicedFanOut:
             self._run_from(first, 0)
 
     def run_during_sync(self, new: Appended) -> None:
-        """Take over the log's latest messages, which this turn has paid for. The queues have the rest."""
+        """Enqueue the log's latest messages while this turn's commit syncs.
+
+        The queues must have all earlier ones, and the caller has counted the effort.
+        """
         self._advance(new.first, 0)
-        self._context.during_sync.append(partial(self._hand_over, new))
+        self._context.during_sync.append(partial(self._enqueue_latest, new))
 
     def finish(self) -> None:
         """Do all that is left at once. Each turn's worth is committed, so that memory stays bounded."""
         context = self._context
-        for _ in self._run():
+        for _ in self._work:
             context.writes.commit()
             context.page_caches.trim()
             context.effort = 0
 
-    def _hand_over(self, new: Appended) -> None:
-        # Background work that an earlier fan-out has left may have taken the messages over in this turn.
-        if self._log.closed or self._log.state.fan_out != (new.first, 0):
+    def _enqueue_latest(self, new: Appended) -> None:
+        if self._log.closed:
             return
         for queue in self._queues:
             if queue.routes:
                 queue.enqueue(new)
         self._advance(new.first + len(new.messages), 0)
         if self._log.state.fan_out:  # A timer has published more meanwhile.
-            self._context.background.append(self._run())
+            self._run_from(*self._log.state.fan_out)
 
     def _run_from(self, offset: int, queue_id: int) -> None:
         self._advance(offset, queue_id)
-        self._context.background.append(self._run())
+        self._work = self._run()
+        self._context.background.append(self._work)
 
     def _advance(self, offset: int, queue_id: int) -> None:
         """The record with this offset has reached the queues up to this id, and all before it every queue."""

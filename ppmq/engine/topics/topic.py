@@ -79,7 +79,8 @@ class Topic:
     def append(self, batch: Batch, sync_follows: bool) -> None:
         """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this.
 
-        If no other frame comes before this turn's sync, the queues may take the batch during that.
+        `sync_follows` says that no other frame comes before this turn's sync, so that the queues may take
+        the batch during that sync.
         """
         settings, state, observers = self.settings, self.log.state, self._services.observers
         first, full_form = state.last_offset + 1, False
@@ -164,22 +165,21 @@ class Topic:
         context.effort += cost
         size_bytes = len(batch.encoded)
         new = Appended(first, batch.messages, batch.fields, deduped, self._now_ns(), size_bytes, len(queues))
-        if sync_follows and cost >= effort.DURING_SYNC and self._may_enqueue_lazily(deduped):
+        if sync_follows and cost >= effort.DURING_SYNC and self._may_enqueue_lazily(new):
             self.sliced_fan_out.run_during_sync(new)
             return
         for queue in queues:
             queue.enqueue(new)
 
-    def _may_enqueue_lazily(self, deduped: bool) -> bool:
+    def _may_enqueue_lazily(self, new: Appended) -> bool:
         """Say whether a restart could enqueue from the log with the same outcome, and nobody be misled.
 
-        It would not know which jobs were replaced while a worker kept them. Calls that end and messages that
-        are evicted are reported to others.
+        Calls that end and messages that a limit drops are reported to others, so they must be stored first.
         """
-        if deduped and any(queue.store.state.has_keepers for queue in self.queues.values()):
-            return False
         is_limited = self.settings.max_queued or self.settings.max_bytes
-        return not (is_limited or self.log.state.has_calls or HOLDING in self.queues)
+        if is_limited or self.log.state.has_calls or HOLDING in self.queues:
+            return False
+        return all(queue.is_enqueue_repeatable(new) for queue in self.queues.values())
 
     def _trim(self, incoming_bytes: int) -> None:
         if self.settings.max_bytes and self.settings.when_full == "drop":

@@ -26,7 +26,7 @@ class ReplacementCache:
         return distance and position + distance
 
     def note(self, references: Iterable[Reference], buffered: range) -> None:
-        """These are the new metadata of their positions, and none of them expires."""
+        """Remember these references, which have just taken older positions. None of them may expire."""
         pages, covered = self._pages, buffered if len(buffered) >= _LEAST_POSITIONS else range(0)
         for reference in references:
             position = reference.position

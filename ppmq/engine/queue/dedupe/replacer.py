@@ -39,7 +39,8 @@ class Replacer:
         None of it may wait or expire, and neither it nor the queue may have groups.
         """
         store, moved = self._store, dict[str, tuple[int, int]]()
-        lanes, with_metadata, replacing = store.lanes, store.with_metadata.page, store.replacements.offset_at
+        lanes, with_metadata = store.lanes, store.with_metadata.page
+        cached_offset = store.replacements.offset_at
         in_place, promoted = list[Reference](), list[Promotion]()
         olds: dict[int, int] = {}  # Each old version's offset is under its new version's position.
         for offset, message, entry in repeats:
@@ -51,7 +52,7 @@ class Replacer:
             if (lane := lanes.get(number)) and lane.waiting(page) & bit:
                 old_offset = position
                 if with_metadata(page) & bit:
-                    old_offset = replacing(position) or self._offset_without_timer(position)
+                    old_offset = cached_offset(position) or self._offset_without_timer(position)
                 # This is the usual case, in which the older version has neither been sent nor has a timer.
                 if old_offset and priority >= old_priority:
                     olds[position] = old_offset
