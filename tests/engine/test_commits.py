@@ -145,12 +145,16 @@ def test_a_kept_job_that_a_costly_batch_replaces_is_stored_as_replaced_with_that
     assert is_fan_out_stored(harness)
 
 
-def test_a_batch_in_the_first_turn_after_a_kill_enters_its_queue_once():
-    harness = EngineHarness(one_queue(subscriber={"Delay": "1s"}), clock=HandClock())
-    harness.publish(*["before"] * 100)
-    harness.engine = engine.Engine(harness.store, harness.settings, harness.clock, harness)
-    harness.publish(*["after"] * 100)
-    assert (harness.counts(), verify(harness.store).findings) == ({"delayed": 200}, [])
+def test_a_kill_does_not_count_a_delay_from_an_earlier_message_whose_commit_was_put_off():
+    harness = EngineHarness(one_queue(subscriber={"Delay": "5s"}), clock=HandClock())
+    with harness.engine.writes.deferred:
+        harness.admin.tell(topic="t", messages=[{"Payload": "as at QoS 0"}])
+        harness.engine.state.publisher.flush()
+    harness.clock.tick(4)
+    harness.publish(*["later"] * 100)
+    harness.clock.wall_ns += 2 * 10**9
+    harness.restart()
+    assert harness.counts() == {"ready": 1, "delayed": 100}
 
 
 def test_a_job_is_stored_as_replaced_if_its_worker_began_to_keep_it_in_the_same_turn():

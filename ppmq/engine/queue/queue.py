@@ -32,6 +32,8 @@ from ppmq.engine.queue.retries import Retries
 from ppmq.protocol.addresses import matches
 from ppmq.protocol.frames import Ack, Message
 
+_DELAY_SLACK_NS = 5_000_000  # A restart may count a delay from this much before its message was enqueued.
+
 # It is told the topic, the subscriber, the reason and the offsets.
 DropListener = Callable[[str, str, str, Sequence[int]], None]
 
@@ -168,7 +170,10 @@ class Queue:
         """
         if self.orphaned or (new.deduped and self.kept.has_keepers()):
             return False
-        may_inherit = new.deduped and (new.fields & (DELAY | ORDER_KEY) or self.subscriber.delay_ns)
+        has_delays = new.fields & DELAY or self.subscriber.delay_ns
+        if has_delays and self.log.published_ns(new.first) < new.published_ns - _DELAY_SLACK_NS:
+            return False  # They share a record with earlier messages of QoS 0, and it has only one time.
+        may_inherit = new.deduped and (has_delays or new.fields & ORDER_KEY)
         return not (may_inherit and any(lane.reserved_count for _, lane in self.store.ready_lanes))
 
     def enqueue(self, new: Appended) -> None:
