@@ -89,6 +89,16 @@ def test_a_fan_out_that_a_kill_interrupts_keeps_its_routes_though_the_config_is_
     assert verify(b.store).findings == []
 
 
+def test_a_fan_out_that_the_start_finishes_keeps_each_subscribers_delay():
+    b = start({"Delay": "1h"}, NAMES)
+    b.admin.tell(topic="t", messages=numbered(400))
+    b.turn()
+    assert b.engine.state.catalog.topics["t"].is_behind()
+    b.settings = start({"Delay": "1h"}, [*NAMES, "new"]).settings
+    b.restart()
+    assert {b.topic()["subscribers"][name]["delayed"] for name in NAMES} == {400}
+
+
 def test_max_queued_counts_the_messages_that_the_queues_have_yet_to_get():
     b = start(names=NAMES, Dedupe=True, MaxQueued=500)
     b.admin.tell(topic="t", messages=numbered(400))

@@ -104,15 +104,14 @@ def test_a_costly_batch_enters_its_queue_during_the_sync_and_that_is_stored_by_t
 
 
 def test_a_kill_before_the_next_commit_changes_nothing_that_a_client_can_see():
-    harness = EngineHarness(one_queue({"Dedupe": True}, {"Delay": "1s"}), SlowDisk(), HandClock())
+    harness = EngineHarness(one_queue({"Dedupe": True}), SlowDisk(), HandClock())
     harness.publish(*keyed(100, "old"))
     harness.publish(*keyed(150, "new"))
     assert (is_fan_out_stored(harness), verify(harness.store).findings) == (False, [])
     harness.engine = engine.Engine(harness.store, harness.settings, harness.clock, harness)
     assert is_fan_out_stored(harness)
     harness.restart()
-    assert harness.counts() == {"delayed": 150, "replaced": 100}
-    harness.clock.tick(1.1)
+    assert harness.counts() == {"ready": 150, "replaced": 100}
     assert payloads(harness.connect().subscribe().drain()) == ["new"] * 150
 
 
@@ -123,6 +122,18 @@ def test_a_costly_batch_in_the_first_turn_after_such_a_kill_enters_its_queue_onc
     harness.connect().tell(id=1, topic="t", messages=keyed(150, "new"))
     harness.settle()
     assert harness.engine.state.catalog.topics["t"].queues["s"].store.state.enqueued == 250
+
+
+@pytest.mark.parametrize("limit", [{"MaxQueued": 10}, {"MaxBytes": 100}], ids=str)
+def test_a_limit_that_is_added_after_a_kill_drops_nothing_that_was_confirmed(limit):
+    harness = EngineHarness(one_queue({"Dedupe": True}), SlowDisk(), HandClock())
+    harness.publish(*keyed(100, "a"))
+    assert not is_fan_out_stored(harness)
+    harness.settings = one_queue({"Dedupe": True, "WhenFull": "drop", **limit})
+    harness.restart()
+    assert harness.counts() == {"ready": 100}
+    harness.publish({"Key": "one more"})
+    assert harness.counts()["dropped"]
 
 
 def test_a_store_that_lends_no_wait_still_has_the_queue_filled_before_the_reply():

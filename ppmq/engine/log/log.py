@@ -52,6 +52,9 @@ class LogState(Struct, array_like=True):
     # last queue that has its record.
     fan_out: tuple[int, int] | None = None
     has_calls: bool = False  # Until a call is published here, nothing looks for one.
+    is_redo: bool = (
+        False  # If there is a `fan_out`, it ran during its commit's sync, while the topic had no limit.
+    )
 
 
 class Log:

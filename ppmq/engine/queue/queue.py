@@ -32,8 +32,6 @@ from ppmq.engine.queue.retries import Retries
 from ppmq.protocol.addresses import matches
 from ppmq.protocol.frames import Ack, Message
 
-_DELAY_SLACK_NS = 5_000_000  # A restart may count a delay from this much before its message was enqueued.
-
 # It is told the topic, the subscriber, the reason and the offsets.
 DropListener = Callable[[str, str, str, Sequence[int]], None]
 
@@ -164,17 +162,18 @@ class Queue:
     def is_enqueue_repeatable(self, new: Appended) -> bool:
         """Say whether a restart would enqueue these messages as `enqueue` does now.
 
-        A restart does not know since when a queue is an orphan, or what was in flight. So it would forget
-        that a worker keeps a replaced job. And the new version would inherit the old one's due time and place
-        in its group, as it does only from one that waits.
+        It knows only their record's time, from which a delay would count. It does not know since when a queue
+        is an orphan or has Expire, or what was in flight. So it would forget that a worker keeps a replaced
+        job, and give the new version the old one's place in its group.
         """
-        if self.orphaned or (new.deduped and self.kept.has_keepers()):
+        if self.orphaned or new.fields & DELAY or self.subscriber.delay_ns:
             return False
-        has_delays = new.fields & DELAY or self.subscriber.delay_ns
-        if has_delays and self.log.published_ns(new.first) < new.published_ns - _DELAY_SLACK_NS:
-            return False  # They share a record with earlier messages of QoS 0, and it has only one time.
-        may_inherit = new.deduped and (has_delays or new.fields & ORDER_KEY)
-        return not (may_inherit and any(lane.reserved_count for _, lane in self.store.ready_lanes))
+        if new.fields & EXPIRES and not self.topic_settings.expire:
+            return False
+        if not new.deduped:
+            return True
+        has_in_flight = any(lane.reserved_count for _, lane in self.store.ready_lanes)
+        return not (self.kept.has_keepers() or (has_in_flight and new.fields & ORDER_KEY))
 
     def enqueue(self, new: Appended) -> None:
         """Take what is routed here, of messages that the log has appended."""

@@ -5,7 +5,7 @@ The file wins over a declaration of the same name. What neither defines any long
 
 from collections.abc import Callable
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct, json, msgpack, structs
 
 from ppmq.config.options import subscriber_options
 from ppmq.config.settings import Settings, SubscriberSettings
@@ -156,17 +156,23 @@ class Catalog:
     def _resume_fan_out(self, topic: Topic) -> None:
         """Finish a fan-out that a stop has interrupted, unless it is long and can go on in the background.
 
-        It must end by the stored routes, so before an edited file applies.
+        It must end by the stored routes, so before an edited file applies. Likewise, a limit that is new in
+        the file must not drop messages that were in their queues before the stop.
         """
         entries = [self.entries[queue] for name, queue in topic.queues.items() if name != HOLDING]
         is_long = topic.unqueued_count() * len(entries) * effort.KEYED_MESSAGE > 2 * effort.TURN
-        if is_long and self._has_same_routes(topic, entries):
+        settings, is_redo = topic.settings, topic.log.state.is_redo
+        if is_long and not is_redo and self._has_same_routes(topic, entries):
             return
+        if is_redo:
+            topic.settings = structs.replace(settings, max_queued=None, max_bytes=None)
         for entry in entries:
             queue = topic.queues[entry.subscriber]
             queue.routes = (*entry.file_routes, *(entry.routes or ()))
             queue.subscriber = self.subscribers.get(entry.subscriber, queue.subscriber)
+            queue.topic_settings = topic.settings
         topic.sliced_fan_out.finish()
+        topic.settings = settings
 
     def _has_same_routes(self, topic: Topic, entries: list[QueueEntry]) -> bool:
         in_file = self.topics.in_file.get(topic.name)

@@ -39,6 +39,7 @@ class SlicedFanOut:
     def start(self, first: int) -> None:
         """Take over every message from this offset on, until the queues have caught up with the log."""
         if not self._log.state.fan_out:
+            self._log.state.is_redo = False
             self._run_from(first, 0)
 
     def run_during_sync(self, new: Appended) -> None:
@@ -47,6 +48,7 @@ class SlicedFanOut:
         The queues must have all earlier ones, and the caller has counted the effort.
         """
         self._advance(new.first, 0)
+        self._log.state.is_redo = True
         self._context.during_sync.append(partial(self._enqueue_latest, new))
 
     def finish(self) -> None:
@@ -63,6 +65,7 @@ class SlicedFanOut:
         for queue in self._queues:
             if queue.routes:
                 queue.enqueue(new)
+        self._log.state.is_redo = False
         self._advance(new.first + len(new.messages), 0)
         if self._log.state.fan_out:  # A timer has published more meanwhile.
             self._run_from(*self._log.state.fan_out)
