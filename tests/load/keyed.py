@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from tests.load.work import QueueWork
 
-_FRAME_MESSAGES = 12
+_FRAME_SIZES = (12, 12, 120)  # A large frame enters its queue while its commit syncs.
 # Each frame draws from this many keys, and the range moves on. So a later version cannot hide every loss.
 _LIVE_KEYS, _NEW_KEYS = 16, 4
 
@@ -41,7 +41,8 @@ class Keyed(QueueWork):
     def _frames(self):
         chance = random.Random(0)
         for number in self.target.rounds():
-            keys = [f"k{number * _NEW_KEYS + chance.randrange(_LIVE_KEYS)}" for _ in range(_FRAME_MESSAGES)]
+            size = _FRAME_SIZES[number % len(_FRAME_SIZES)]
+            keys = [f"k{number * _NEW_KEYS + chance.randrange(_LIVE_KEYS)}" for _ in range(size)]
             names = [f"{key} {number}.{index}" for index, key in enumerate(keys)]
             messages = [
                 {"Key": key, "Payload": name, "Priority": chance.randrange(3)}
