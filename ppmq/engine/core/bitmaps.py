@@ -1,6 +1,7 @@
 """Sets of offsets as integers, a page at a time, so that the work for a batch is a few integer operations."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import compress
 
 PAGE_BITS = 10
@@ -28,6 +29,18 @@ def single(offset: int) -> tuple[int, int]:
 def mask_of(offsets: Iterable[int]) -> int:
     """Return the mask of distinct offsets that share a page."""
     return sum([BITS[offset % PAGE] for offset in offsets])
+
+
+def masks_by_value(values: bytes, first: int) -> dict[int, int]:
+    """Return for each value the mask of the offsets that have it. They run on from `first`, in one page."""
+    backwards = values[::-1]
+    return {value: int(backwards.translate(_only(value)), 2) << first % PAGE for value in set(values)}
+
+
+@cache
+def _only(value: int) -> bytes:
+    """Return the table that translates this byte to the digit 1, and every other to 0."""
+    return b"0" * value + b"1" + b"0" * (255 - value)
 
 
 def spans(first: int, count: int) -> Iterator[tuple[int, int]]:

@@ -72,7 +72,7 @@ class Publisher:
         if (staged_bytes := self._staged_bytes + batch.size_bytes) <= self._granted_bytes:
             return
         store, wanted_bytes = self._writes.store, self._writes.added_bytes + staged_bytes - reserve_bytes
-        if self._staged and not reserve_bytes and not store.no_space_reason(wanted_bytes + _SPARE_BYTES):
+        if not reserve_bytes and not store.no_space_reason(wanted_bytes + _SPARE_BYTES):
             self._granted_bytes = staged_bytes + _SPARE_BYTES
         elif cause := store.no_space_reason(wanted_bytes):
             self.flush()
@@ -89,12 +89,11 @@ class Publisher:
         staged = self._staged.get(topic)
         if staged is None:
             staged = self._staged[topic] = _Staged(topic)
+            settings = topic.settings
+            if not (topic.orphaned or settings.max_queued or settings.max_bytes or topic.is_behind()):
+                self.extendable_topics[topic.name] = topic
         elif staged.tail:
             staged.close_tail()
-        elif not (
-            topic.orphaned or topic.settings.max_queued or topic.settings.max_bytes or topic.is_behind()
-        ):
-            self.extendable_topics[topic.name] = topic
         first = staged.next_offset
         staged.next_offset += count
         staged.batches.append(batch)
@@ -127,9 +126,10 @@ class Publisher:
 
     def flush(self, sync_follows: bool = False) -> None:
         """Append what is staged to its topics. `sync_follows` is as for `Topic.append`."""
+        self._granted_bytes = 0
         if self._staged:
             staged, self._staged = self._staged, {}
-            self._staged_bytes = self._staged_fan_out = self._granted_bytes = 0
+            self._staged_bytes = self._staged_fan_out = 0
             self.extendable_topics.clear()
             for topic, waiting in staged.items():
                 if waiting.tail:

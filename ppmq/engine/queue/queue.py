@@ -9,10 +9,19 @@ from msgspec import Struct, structs
 from ppmq.config.settings import SubscriberSettings, TopicSettings
 from ppmq.engine.core import effort
 from ppmq.engine.core.access import Access, address
-from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, mask_of, members, spans
+from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, mask_of, masks_by_value, members, spans
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.ttl_store import TtlStore
-from ppmq.engine.log.batch import DELAY, EXPIRES, ORDER_KEY, PRIORITY, Appended, due_ns, expires_ns
+from ppmq.engine.log.batch import (
+    DELAY,
+    EXPIRES,
+    ORDER_KEY,
+    PRIORITY,
+    Appended,
+    due_ns,
+    expires_ns,
+    priority_of,
+)
 from ppmq.engine.log.log import Log
 from ppmq.engine.queue.dedupe.index_buffer import IndexBudget, IndexBuffer
 from ppmq.engine.queue.dedupe.key_table import Repeat
@@ -259,8 +268,12 @@ class Queue:
     ) -> None:
         """Add messages of one page to their lanes and groups, but for some repeats that have no group."""
         base, masks = page << PAGE_BITS, defaultdict[int, int](int)  # The keys are priorities.
-        for offset, message in zip(offsets, messages, strict=True):
-            masks[message.priority] |= BITS[offset - base]
+        priorities = list(map(priority_of, messages))
+        if isinstance(offsets, range) and len(offsets) > 8 * (1 + max(priorities, default=0)):
+            masks.update(masks_by_value(bytes(priorities), offsets[0]))  # With so few, this is quicker.
+        else:
+            for offset, priority in zip(offsets, priorities, strict=True):
+                masks[priority] |= BITS[offset - base]
         for offset, message, _ in but:
             masks[message.priority] ^= BITS[offset - base]
         followers = self.groups.join_all(offsets, messages) if fields & ORDER_KEY else 0
