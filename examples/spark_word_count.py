@@ -2,7 +2,7 @@
 
 ppmq serve &                                   # without a config, topics are made on first use
 ppmq pub lines "to be or not to be"
-python examples/spark_word_count.py checkpoint
+SPARK_LOCAL_IP=127.0.0.1 python examples/spark_word_count.py checkpoint
 ppmq sub words --as reader
 
 Run it again after more lines: it goes on from its checkpoint, and counts no line twice.
