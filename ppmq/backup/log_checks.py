@@ -28,6 +28,8 @@ class _Stored(Struct, rename="pascal"):
     offset: int
 
 
+_TOO_LONG = "runs past its page or log"
+
 _decode_lines = json.Decoder(_Stored).decode_lines
 
 
@@ -52,11 +54,10 @@ class LogCheck:
         self._size_bytes = self._whole = 0
         self._floor = self._check_floors()
 
-    def run(self) -> None:
+    def run(self, has_queues: bool = False) -> None:
+        """Only the log of a topic that `has_queues` may have records that were written ahead."""
         audit, state, holds = self._audit, self.state, holds_key(self._topic_id)
-        records = (
-            (keys.number(k) >> PAGE_BITS, _RECORD, k, v) for k, v in audit.items(self._prefix + keys.RECORDS)
-        )
+        records = self._records(has_queues and not state.fan_out)
         pages = ((keys.number(k), _PAGE, k, v) for k, v in audit.items(self._prefix + keys.PAGES))
         held = (
             (keys.number(k[len(holds) :][:8]), _HOLD, k, v)
@@ -70,6 +71,16 @@ class LogCheck:
             state.last_offset + 1 - state.contiguous_from,
             self._whole,
         )
+
+    def _records(self, may_be_ahead: bool) -> Iterator[_Row]:
+        """Yield the log's records. Those that were written ahead of its state are only checked here."""
+        next_ahead = self.state.last_offset + 1 if may_be_ahead else None
+        for key, stored in self._audit.items(self._prefix + keys.RECORDS):
+            if (first := keys.number(key)) != next_ahead:
+                yield first >> PAGE_BITS, _RECORD, key, stored
+            elif record := self._sound_record(first, stored):
+                self.messages += record.count
+                next_ahead = first + record.count
 
     def _check_floors(self) -> int:
         audit, state = self._audit, self.state
@@ -131,6 +142,16 @@ class LogCheck:
 
     def _check_record(self, first: int, stored: bytes, indexed: dict[int, str]) -> int:
         """Check a record, and return the mask of its messages that are not gone."""
+        if not (record := self._sound_record(first, stored)):
+            return 0
+        self._size_bytes += len(record.stored)
+        self._audit.check(record.offsets[-1] <= self.state.last_offset, f"record {first} {_TOO_LONG}")
+        if record.deduped:
+            indexed.update((offset, record.key(offset)) for offset in record.present())
+        return sum(1 << (offset - record.first) for offset in record.present())
+
+    def _sound_record(self, first: int, stored: bytes) -> Record | None:
+        """Check what can be checked of a record by itself, and return it unless that finds a fault."""
         audit, what = self._audit, f"record {first}"
         try:
             record = decoded(stored, Record, what)
@@ -140,17 +161,12 @@ class LogCheck:
             agrees = record.stored.count(b"\n") == listed == record.count and self._agrees(record)
         except (Unreadable, DecodeError, UnicodeDecodeError):
             audit.check(False, f"{what} cannot be decoded")
-            return 0
-        self._size_bytes += len(record.stored)
-        last = first + record.count - 1
+            return None
+        audit.check(fits := first % PAGE + record.count <= PAGE, f"{what} {_TOO_LONG}")
         audit.check(
-            last <= self.state.last_offset and last // PAGE == first // PAGE,
-            f"{what} runs past its page or log",
+            agrees := agrees and record.first == first, f"{what} does not have the messages that it lists"
         )
-        audit.check(agrees and record.first == first, f"{what} does not have the messages that it lists")
-        if record.deduped and agrees and record.first == first:
-            indexed.update((offset, record.key(offset)) for offset in record.present())
-        return sum(1 << (offset - record.first) for offset in record.present())
+        return record if fits and agrees else None
 
     def _unheld(self, number: int, page: PageIndex) -> int:
         """Return the starts of records that should have been deleted."""

@@ -122,7 +122,7 @@ class _Verification:
                 check_queue(audit, entry.id, queue_id)
         log = LogCheck(audit, entry.id)
         self._retainers += check_retained(audit, entry.id, name, log.state.epoch)
-        log.run()
+        log.run(has_queues=bool(queues))
         self._report.messages += log.messages
         for queue_id, place in queues.items():
             with audit.within(place):

@@ -69,4 +69,5 @@ def collect_everything() -> None:
     """Free what is left of an engine, even of the first one, which the collector was told to pass over."""
     gc.unfreeze()
     gc.collect()
+    gc.collect()  # What a suspended generator holds may outlive the pass that closes that generator.
     gc.freeze()

@@ -22,6 +22,7 @@ from ppmq.engine.queue.dispatch import Delivery, QueueDispatcher
 from ppmq.engine.state import State
 from ppmq.engine.topics.epochs import refuse_half_restored, renew_epochs_if_needed
 from ppmq.engine.topics.sliced_fan_out import wait_for_queues
+from ppmq.engine.topics.topic import WrittenAhead
 from ppmq.protocol.errors import Code, Refused, quoted
 from ppmq.protocol.frames import VERSIONED_COMMANDS, Frame
 from ppmq.protocol.limits import SECOND_NS
@@ -31,6 +32,10 @@ _LAZY_KEYS = 4096  # No more lazy writes than this wait, since all clients stand
 _LAZY_BYTES = 4 << 20  # No more than this much of messages waits in memory for a commit.
 _WALL_SLEEP_NS = 10 * SECOND_NS  # The engine sleeps no longer, because the wall clock may be set forward.
 _LATE_NS_A_UNIT = 4000  # For each such time that a timer is late, timers may spend one more unit of effort.
+# A cheap publish is written ahead only this soon after another commit. Otherwise the commit that stores its
+# outcome would be one more for each message.
+_BUSY_NS = SECOND_NS // 50
+_REDO_READS = 20  # Redoing a publish decodes its messages, which costs as much as this many reads of them.
 _DONE = object()
 _SPELLINGS = {name: name for name in COMMANDS} | VERSIONED_COMMANDS  # Each leads to a command, or to none.
 
@@ -46,6 +51,9 @@ class Engine:
         self.state = State(self._context, host, settings)
         self.state.schedules.start(partial(schedules.publish_tick, self.state))
         self._lazy_until_ns = 0  # This is on the monotonic clock, and 0 while no lazy write waits.
+        self._busy_until_ns = 0  # This is on the monotonic clock too.
+        self._has_confirms = False  # A reply to a publish waits for this turn's commit.
+        self._written_ahead: list[WrittenAhead] = []
         self._commits_seen = 0
         self._extendable_topics = self.state.publisher.extendable_topics
         self._early_delivery: Delivery | None = None  # This was built during the commit.
@@ -100,19 +108,23 @@ class Engine:
 
         Its acks, messages and command are all checked, and only then carried out, in that order.
         """
+        if frame.id is not None:
+            self._has_confirms = True
+            if client.consumes or frame.acks or not frame.messages:
+                self.writes.needs_sync = True  # The reply vouches for the lazy writes too, such as its acks.
         topic = self._extendable_topics.get(frame.topic)
         if topic and (reply := publish.extend_staged(self.state, client, frame, frame_bytes, topic)):
-            self.writes.needs_sync = True
             return reply
         request, messages = Request(self.state, client, frame, frame_bytes), frame.messages
         ack = step = None
         if command := frame.command:
             command = frame.command = _SPELLINGS.get(command.upper(), command)
             messages = None if command == "PREPARE" else messages  # That command stores them itself.
-        if command or frame.id is not None:
-            self.writes.needs_sync = True  # The reply vouches for the lazy writes too.
+        if command:
+            self.writes.needs_sync = True
         if command or frame.acks:
-            self.state.publisher.flush()
+            if command or self.state.publisher.has_staged():
+                self.state.publisher.flush()
             if command in AFTER_FAN_OUT and not has_waited and _may_wait(frame) and self._lagging_logs(frame):
                 return self._handle_after_fan_out(client, frame, frame_bytes)
             ack = consume.ack(request) if frame.acks else None
@@ -173,9 +185,13 @@ class Engine:
         `after_commit`, in which the caller sends the turn's replies, and last sends deliveries.
         """
         self._advance()
-        if committed := self.writes.needs_sync:
-            self.commit()
+        if committed := self.writes.needs_sync or bool(self._written_ahead):
+            self._commit_turn()
         after_commit()
+        if self._written_ahead:
+            self._adopt()
+        if committed:
+            self._busy_until_ns = self._context.monotonic.now_ns() + _BUSY_NS
         self._dispatch()
         return committed
 
@@ -183,22 +199,17 @@ class Engine:
         """Make everything durable now, the lazy writes too."""
         self.state.publisher.flush()
         first = next(iter(self._context.dispatchers), None)
-        if self._context.during_sync:
-            self.writes.commit(self._work_during_sync)
-            self._work_during_sync()  # Not every store calls it.
-        elif isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery:
+        if isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery:
             self.writes.commit(self._build_early_delivery)
         else:
             self.writes.commit()
-        self._lazy_until_ns = 0
-        self._context.page_caches.trim()
-        self.state.catalog.topics.evict_idle()
+        self._after_whole_commit()
         self.state.system_topics.flush()
 
     def sleep_ns(self) -> int | None:
         """Return how long until the next turn is needed if no frame comes, or None for ever."""
         context = self._context
-        if self.writes.needs_sync or context.dispatchers or context.background:
+        if self.writes.needs_sync or self._has_confirms or context.dispatchers or context.background:
             return 0
         if self.state.watchers.index.catching_up:
             return 0
@@ -214,8 +225,22 @@ class Engine:
 
     def _advance(self) -> None:
         """Append the staged publishes, and give timers and background work their shares of the turn."""
+        context, now_ns = self._context, self._context.monotonic.now_ns()
+        next_ns = context.monotonic.next_ns
+        if context.background or (next_ns is not None and next_ns <= now_ns) or context.wall.late_ns() >= 0:
+            self.state.publisher.flush()
+            self._run_timers_and_background()
+        else:
+            least_effort = 0 if now_ns < self._busy_until_ns else effort.DURING_SYNC
+            self._written_ahead = self.state.publisher.write_ahead(least_effort)
+        if 0 < self._lazy_until_ns <= now_ns or (self._has_confirms and not self._written_ahead):
+            self.writes.sync_all()
+        self._has_confirms = False
+        if self.state.sessions:
+            self.state.sessions.before_commit()
+
+    def _run_timers_and_background(self) -> None:
         context = self._context
-        self.state.publisher.flush(sync_follows=True)
         frames_effort = context.effort
         for scheduler in (context.monotonic, context.wall):
             if scheduler.next_ns is not None and (late_ns := scheduler.late_ns()) >= 0:
@@ -224,8 +249,6 @@ class Engine:
                 while not context.is_spent() and scheduler.late_ns() >= 0:
                     scheduler.fire_first()
                     context.effort += effort.DELIVERY
-        if 0 < self._lazy_until_ns <= context.monotonic.now_ns():
-            self.writes.sync_all()
         if context.background:
             self._allow(min(frames_effort + effort.QUEUE_PAGE * len(context.background), effort.TURN))
             while context.background and not context.is_spent():
@@ -235,19 +258,48 @@ class Engine:
                 else:
                     context.background.append(work)
                     context.effort = max(context.effort, before + effort.SLICE)
-        if self.state.sessions:
-            self.state.sessions.before_commit()
 
     def _allow(self, share: int) -> None:
         """Begin a phase of the turn, which may spend this much, and at least one slice."""
         self._context.effort_limit = self._context.effort + max(share, effort.SLICE)
 
-    def _work_during_sync(self) -> None:
-        jobs, self._context.during_sync = self._context.during_sync, []
+    def _commit_turn(self) -> None:
+        """Make the turn's commit. If nothing else is urgent, it has only the records that were written ahead.
+
+        Their topics adopt them while the disk syncs if that is costly, and otherwise after the replies.
+        """
+        writes, cost = self.writes, 0
+        if not self._written_ahead:
+            self.commit()
+            return
+        for ahead in self._written_ahead:
+            cost += ahead.effort
+        is_whole = writes.needs_sync or writes.must_be_whole or writes.redo_effort >= effort.REDO
+        if is_whole or self.state.catalog.topics.has_too_many_loaded():
+            writes.commit(self._adopt_after_whole_commit if cost >= effort.DURING_SYNC else None)
+            if self._written_ahead:
+                self._after_whole_commit()
+            self.state.system_topics.flush()
+        else:
+            writes.commit_ahead(self._adopt if cost >= effort.DURING_SYNC else None)
+
+    def _after_whole_commit(self) -> None:
+        """Free memory, which is possible only while nothing waits to be saved."""
+        self._lazy_until_ns = 0
+        self._context.page_caches.trim()
+        self.state.catalog.topics.evict_idle()
+
+    def _adopt_after_whole_commit(self) -> None:
+        self._after_whole_commit()
+        self._adopt()
+
+    def _adopt(self) -> None:
+        written, self._written_ahead = self._written_ahead, []
         with self.writes.lazy:
-            for job in jobs:
-                job()
-            self.writes.save_dirty()
+            for ahead in written:
+                ahead.topic.adopt(ahead.records, ahead.new)
+                decoding = _REDO_READS * ahead.new.size_bytes // effort.BYTES_A_UNIT
+                self.writes.redo_effort += ahead.effort + decoding
 
     def _build_early_delivery(self) -> None:
         """A sync leaves time to build about one delivery. Its queue then lets the others go first."""

@@ -137,7 +137,7 @@ def _decoded(data: bytes | bytearray) -> str | bytes:
 
 def _messages(payloads: list[str | bytes], fields: dict[str, Any]) -> list[Message]:
     if not fields and bytes not in map(type, payloads):
-        return cast(list[Message], list(map(FastMessage, repeat(None), payloads)))
+        return cast(list[Message], list(map(FastMessage, repeat(None), cast(list[str], payloads))))
     return [
         Message(payload=payload, **fields)
         if isinstance(payload, str)

@@ -1,6 +1,6 @@
 """Defines what the engine needs of a store: ordered keys, and atomic batches that are durable."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -10,9 +10,19 @@ from ppmq.protocol.errors import Error
 Pair = tuple[bytes, bytes]
 DuringSync = Callable[[], None]
 
+RECORD_KEY_BYTES = 18
+
 # A store sets this key when it finds that confirmed writes are gone. The engine then renews its epochs.
 LOST_WRITES = b"!lost"
 SALVAGE = "Run `ppmq salvage FILE` to save all that is sound"  # Every message about damage says this.
+
+
+def is_record_key(key: bytes) -> bool:
+    """Say whether this is the key of a log's record, whose value may be large and is seldom rewritten.
+
+    A store may keep such values apart from the rest. The engine's keys.py has the layout.
+    """
+    return len(key) == RECORD_KEY_BYTES and key[:10:9] == b"0a"
 
 
 class StoreUnusable(Error):
@@ -65,6 +75,9 @@ class Snapshot(Protocol):
 
 class Store(Reader, Protocol):
     """One thread at a time makes the calls. Any but `close` may raise StoreFailed or StoreUnusable."""
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """Return what `get` would for each key. It is quicker for keys that exist and lie close together."""
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         """Announce that `get` will soon be asked for these keys.

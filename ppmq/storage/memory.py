@@ -1,6 +1,6 @@
 """Implements the store of `DataPath: mem`. Nothing in it outlives the process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from sortedcontainers import SortedDict
@@ -27,6 +27,9 @@ class MemoryStore:
     def chunk(self, start: bytes, stop: bytes) -> list[Pair]:
         keys = self._pairs.irange(start, stop, inclusive=(True, False))
         return first_chunk((key, self._pairs[key]) for key in keys)
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return list(map(self.get, keys))
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         pass

@@ -1,5 +1,6 @@
 """Writes that lie over a store until they reach it."""
 
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from sortedcontainers import SortedList
@@ -18,6 +19,15 @@ class Overlay(dict[bytes, bytes | None]):
     def clear(self) -> None:
         super().clear()
         self._sorted = None
+
+    def get_many(
+        self, keys: Sequence[bytes], below: Callable[[Sequence[bytes]], list[bytes | None]]
+    ) -> list[bytes | None]:
+        """Return the value of each key. `below` is asked once, for all those that are not here."""
+        if self.keys().isdisjoint(keys):
+            return below(keys)
+        rest = iter(below([key for key in keys if key not in self]))
+        return [self[key] if key in self else next(rest) for key in keys]
 
     def head(self, start: bytes, stop: bytes, limit: int) -> tuple[dict[bytes, bytes | None], bytes]:
         """Return the writes of a range up to its first `limit` values, and the key before which they end."""

@@ -50,6 +50,18 @@ class RecoveredPairs:
         else:
             self._db.execute(_NEWEST, (key, version, value, None, 0, 0))
 
+    def forget(self, key: bytes) -> None:
+        """Make it as if no write of the key had been found."""
+        self._db.execute("DELETE FROM versions WHERE key = ?", (key,))
+
+    def stored(self) -> Iterator[tuple[bytes, bytes | Place]]:
+        """Yield each key that was not deleted, from the last to the first, without reading large values."""
+        query = (
+            "SELECT key, value, file, start, length FROM versions WHERE value IS NOT NULL ORDER BY key DESC"
+        )
+        for key, value, file, start, length in self._db.execute(query):
+            yield key, value if file is None else Place(Path(os.fsdecode(file)), start, length)
+
     def version(self, key: bytes) -> int | None:
         """Return the version of the key's last write or deletion, or None if none was found."""
         row = self._db.execute("SELECT version FROM versions WHERE key = ?", (key,)).fetchone()

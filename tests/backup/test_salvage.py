@@ -20,6 +20,7 @@ from ppmq.config.listeners import MqttSettings
 from ppmq.config.settings import Binding, Settings
 from ppmq.engine.core import keys
 from ppmq.storage.chunks import walk
+from ppmq.storage.leveldb.journal import sound_batches
 from ppmq.storage.leveldb.recovery import recover
 from ppmq.storage.memory import MemoryStore
 from ppmq.storage.opening import open_store
@@ -86,6 +87,7 @@ def sound(tmp_path_factory):
                 store.reopen()  # This turns LevelDB's log into a table.
             if start == 2000:
                 harness.admin.ok(command="PURGE", topic="t", subscriber="s", limit=ACKED)
+        harness.engine.commit()  # A daemon does this when it stops.
     (data / "ppmq-store/reserve").write_bytes(b"")
     assert len(list(data.rglob("*.ldb"))) > 1
     return data
@@ -117,7 +119,13 @@ def test_a_bit_flipped_at_random_costs_only_its_neighbours_and_they_are_counted(
 
 
 @pytest.mark.parametrize("harm", [remove, empty, halve, zero])
-@pytest.mark.parametrize("pattern", ["CURRENT", "MANIFEST-*", "format", "last-write", "journal-end"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(f"{folder}/{name}" for folder in ("leveldb", "records") for name in ("CURRENT", "MANIFEST-*")),
+        *("format", "last-write", "last-record-write", "journal-end"),
+    ],
+)
 def test_a_file_without_messages_costs_none(data, tmp_path, pattern, harm):
     harm(*data.rglob(pattern))
     report, kept = survivors(data, tmp_path)
@@ -125,11 +133,16 @@ def test_a_file_without_messages_costs_none(data, tmp_path, pattern, harm):
 
 
 @pytest.mark.parametrize("harm", [remove, halve, zero])
-@pytest.mark.parametrize("pattern", ["*.ldb", "*.log", "journal"])
+@pytest.mark.parametrize(
+    "pattern", ["leveldb/*.ldb", "leveldb/*.log", "records/*.ldb", "records/*.log", "journal"]
+)
 def test_what_is_outside_a_lost_file_or_its_lost_half_is_saved(data, tmp_path, pattern, harm):
     path = max(data.rglob(pattern))
     harm(path)
-    left = b"".join(filter(None, contents(data).values()))
+    files = contents(data)
+    if pattern != "journal":  # It also has what is left of entries that were partly overwritten.
+        files[data / "ppmq-store/journal"] = b"".join(sound_batches(files[data / "ppmq-store/journal"]))
+    left = b"".join(filter(None, files.values()))
     report, kept = survivors(data, tmp_path)
     assert len(kept) == len(PUBLISHED) - ACKED or path.name in str(report.damage)
     # Only the record that a cut goes through may be there in part.
@@ -138,11 +151,26 @@ def test_what_is_outside_a_lost_file_or_its_lost_half_is_saved(data, tmp_path, p
 
 
 def test_a_table_without_its_index_is_searched_past_a_bad_block(data, tmp_path):
-    path = max(data.rglob("*.ldb"))
+    path = max(data.rglob("records/*.ldb"))
     os.truncate(path, path.stat().st_size - 100)
     flip(path, path.stat().st_size // 2)
     report, kept = survivors(data, tmp_path)
     assert 0 < report.lost["t"] == len(PUBLISHED) - ACKED - len(kept) <= BATCH
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_records_that_were_written_ahead_before_a_kill_are_saved_once(tmp_path, is_damaged):
+    harness = EngineHarness(one_queue(), clock=HandClock())
+    harness.admin.ok(command="STATS")
+    for payload in "abc":
+        harness.publish(payload)
+    with closing(RecoveredPairs()) as found:
+        found.damage += ["some file is corrupt"] * is_damaged
+        for key, value in walk(harness.store):
+            found.add(key, 0, value)
+        report = salvage(found, tmp_path / "saved")
+    assert waiting(EngineHarness(one_queue(), restored(tmp_path / "saved"))) == ["a", "b", "c"]
+    assert (report.messages, report.lost, report.requeued.total()) == (3, {}, 3 * is_damaged)
 
 
 def test_a_sound_store_comes_out_with_the_same_keys_and_messages(tmp_path):

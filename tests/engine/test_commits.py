@@ -32,7 +32,9 @@ class SlowDisk(MemoryStore):
 
 def start(subscriber=None, **topic):
     harness = EngineHarness(one_queue(topic, subscriber), SlowDisk(), HandClock())
-    return harness, harness.connect().subscribe()
+    worker = harness.connect().subscribe()
+    harness.clock.tick(0.1)  # After such a pause, a cheap publish is not written ahead.
+    return harness, worker
 
 
 def test_a_delivery_is_built_during_the_sync_and_sent_after_it():
@@ -89,7 +91,8 @@ def keyed(count, payload, **fields):
 def is_fan_out_stored(harness):
     """Say whether the store holds the queue's share of all that was published."""
     topic = harness.engine.state.catalog.topics["t"]
-    return not msgpack.decode(harness.store.get(keys.owned(topic.id) + keys.STATE), type=LogState).fan_out
+    state = msgpack.decode(harness.store.get(keys.owned(topic.id) + keys.STATE), type=LogState)
+    return not state.fan_out and state.last_offset == topic.log.state.last_offset
 
 
 def test_a_costly_batch_enters_its_queue_during_the_sync_and_that_is_stored_by_the_next():
@@ -136,7 +139,7 @@ def test_a_limit_that_is_added_after_a_kill_drops_nothing_that_was_confirmed(lim
     assert harness.counts()["dropped"]
 
 
-def test_a_store_that_lends_no_wait_still_has_the_queue_filled_before_the_reply():
+def test_a_store_that_lends_no_wait_has_the_queue_filled_after_the_reply():
     class Remote(MemoryStore):
         def write(self, batch, during_sync=None):
             super().write(batch)
@@ -145,7 +148,7 @@ def test_a_store_that_lends_no_wait_still_has_the_queue_filled_before_the_reply(
     harness.admin.tell(id=1, topic="t", messages=keyed(100, "a"))
     queue = harness.engine.state.catalog.topics["t"].queues["s"]
     harness.engine.run_turn(lambda: seen.append(queue.store.size()))
-    assert seen == [100]
+    assert (seen, queue.store.size()) == ([0], 100)
 
 
 def test_a_kept_job_that_a_costly_batch_replaces_is_stored_as_replaced_with_that_batch():

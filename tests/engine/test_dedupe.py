@@ -188,6 +188,7 @@ def test_new_keys_are_looked_up_in_the_store_only_from_a_restart_until_the_queue
         return b.store.key_reads
 
     assert reads(1) + reads(2) < 10  # two keys may share a slot
+    assert b.counts() == {"ready": 200}
     b.restart()
     assert reads(3) == 100
     b.connect().subscribe().drain()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ppmq.engine.log.record import Record, decode_messages, encode_lines, short_lines, with_time
+from ppmq.engine.log.record import Record, decode_messages, encode_lines, with_time
 from ppmq.protocol.frames import NEVER, Message
 
 KINDS = ["full", "short", "short with keys", "payloads"]
@@ -21,7 +21,9 @@ def record_of(kind, count, first=98):
     if kind == "payloads":
         lines = encode_lines([message.payload for message in stored])
     else:
-        lines = encode_lines(stored) if kind == "full" else short_lines(encode_lines(stored))
+        lines = encode_lines(stored)
+        if kind != "full":
+            lines = b"".join(line[1:-1] + b"\n" for line in lines.splitlines())
     keys = {"full": [m.key for m in delivered], "short with keys": None}.get(kind, "epoch-")
     return Record(first, count, 10**18, False, keys, lines, kind == "payloads"), delivered
 

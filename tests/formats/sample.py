@@ -15,6 +15,7 @@ from tests.rig import Daemon, unused_port
 FOLDER = Path(__file__).parent
 CENTURY = "876000h"
 JOBS = {"topic": "jobs", "subscriber": "s"}
+LARGE, AHEAD = "large " * 500, [str(number) for number in range(100)]
 MQTT_CONNECT = b"\x10\x12\0\4MQTT\4\0\0\0\0\6device"  # version 3.1.1, with a session that lasts
 
 
@@ -70,6 +71,8 @@ def fill(peer, port):
     peer.publish("running", topic="kept")
     peer.subscribe("kept", "k", keep="a worker").take()
     peer.ok(command="EXTEND", topic="kept", subscriber="k", keys=[1])
+    peer.ok(command="DECLARE", topic="bulk", subscriber="b", options={"Dedupe": True})
+    peer.publish(LARGE, topic="bulk")
 
 
 if __name__ == "__main__":
@@ -77,8 +80,10 @@ if __name__ == "__main__":
     folder.mkdir()
     with closing(Daemon(**config(port)).start()) as daemon:
         fill(daemon.connect(), port)
-        daemon.run("backup", folder / "backup").check_returncode()
-        daemon.stop(signal.SIGTERM)
+        daemon.run("backup", daemon.folder / "unused").check_returncode()  # This empties the journal.
+        daemon.connect().publish(*({"Key": text, "Payload": text} for text in AHEAD), topic="bulk")
+        daemon.stop(signal.SIGKILL)  # The last batch is left written ahead.
         shutil.copytree(
             daemon.folder / "data", folder / "data", ignore=shutil.ignore_patterns("reserve", "LO*")
         )
+        daemon.start().run("backup", folder / "backup").check_returncode()

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from ppmq.engine.core.keys import FORMAT_VERSION
-from tests.formats.sample import FOLDER, JOBS, MQTT_CONNECT, config
+from tests.formats.sample import AHEAD, FOLDER, JOBS, LARGE, MQTT_CONNECT, config
 from tests.rig import Daemon, payloads, unused_port
 
 
@@ -76,3 +76,8 @@ def test_schedules_groups_rates_calls_and_kept_jobs_are_there(daemon):
     states = [peer.ok(command="CALL", topic="calls", call=name)["state"] for name in ("open", "cancelled")]
     assert states == ["queued", "cancelled"]
     assert payloads(daemon.connect().subscribe("kept", "k").take()) == ["running"]
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_large_record_and_those_written_ahead_are_there(daemon):
+    assert payloads(daemon.connect().subscribe("bulk", "b").drain()) == [LARGE, *AHEAD]

@@ -113,12 +113,15 @@ def _failing_sync(daemon, load, disk, kind):
 
 def _paths(store, kind):
     """Return the files of a kind, with those that LevelDB will make next."""
-    leveldb = store / "leveldb"
+    if kind.startswith("journal"):
+        return [store / kind]
+    return [path for folder in store.glob("*/") for path in _leveldb_paths(folder, kind)]
+
+
+def _leveldb_paths(leveldb, kind):
     last = file_numbers(leveldb, ".log")[-1]
     numbers = range(last, last + _NEXT_FILES)
     return {
-        "journal": [store / "journal"],
-        "journal-end": [store / "journal-end"],
         "log": [leveldb / f"{number:06}.log" for number in numbers],
         "table": [leveldb / f"{number:06}.ldb" for number in numbers],
         "manifest": [*leveldb.glob("MANIFEST-*"), *(leveldb / f"MANIFEST-{n:06}" for n in numbers)],

@@ -3,11 +3,11 @@
 import pytest
 from msgspec import ValidationError, json, structs
 
-from ppmq.protocol.fast_frame import FAST_FIELDS, FAST_KEY_BYTES, FastFrame
+from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastFrame, FastMessage, writable
 from ppmq.protocol.frames import Frame, Message
 from ppmq.protocol.lenient import FREE_FORM_FIELDS
 
-FEATURES = [field.encode_name for field in structs.fields(Message) if field.name not in FAST_FIELDS]
+FEATURES = [f.encode_name for f in structs.fields(Message) if f.name not in FastMessage.__struct_fields__]
 
 
 def fast(**fields):
@@ -16,7 +16,15 @@ def fast(**fields):
 
 def test_a_fast_frame_has_the_fields_of_a_frame():
     fields = {"id": 1, "topic": "t", "subscriber": "s", "acks": [2, "k"], "epoch": "e", "receipt": "r"}
-    assert structs.asdict(fast(**fields, messages=[])) == structs.asdict(Frame(**fields, messages=[]))
+    frame, full = fast(**fields, messages=[]), Frame(**fields, messages=[])
+    assert {name: getattr(frame, name) for name in Frame.__struct_fields__} == structs.asdict(full)
+
+
+def test_a_fast_message_reads_like_the_message_that_it_stands_for():
+    [message] = fast(messages=[{"Key": "k", "Payload": "p", "Priority": 2}]).messages
+    full = Message("k", "p", priority=2)
+    assert {name: getattr(message, name) for name in Message.__struct_fields__} == structs.asdict(full)
+    assert (writable([message]), json.encode(message)) == ([full], json.encode(full))
 
 
 @pytest.mark.parametrize("name", FREE_FORM_FIELDS)

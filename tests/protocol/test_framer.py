@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from ppmq.protocol import framer as framer_module
 from ppmq.protocol import scanner as scanner_module
-from ppmq.protocol.fast_frame import FastFrame
+from ppmq.protocol.fast_frame import FastFrame, writable
 from ppmq.protocol.framer import BadFrame, Framer
 from ppmq.protocol.frames import Frame, Message, Position
 from ppmq.protocol.limits import MIB, Limits
@@ -30,9 +30,9 @@ class Refusal(NamedTuple):
 def as_frame(frame):
     if not isinstance(frame, FastFrame):
         return frame
-    frame = Frame(*msgspec.structs.astuple(frame))
+    frame = Frame(**msgspec.structs.asdict(frame))
     if frame.messages:
-        frame.messages = [Message(*msgspec.structs.astuple(message)) for message in frame.messages]
+        frame.messages = writable(frame.messages)
     return frame
 
 

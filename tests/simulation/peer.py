@@ -111,8 +111,12 @@ class Peer:
             engine = self.simulator.engine
             assert engine, "a reply outlived its failed commit"
             # Only what a restart would write again, from the log, may still wait for a commit.
-            pending = engine.writes.pending
-            assert not pending or pending == self.simulator.redoable, "a reply left before its commit"
+            writes = engine.writes
+            if self.simulator.last_ahead_commit == writes.commits:
+                is_stored = "offsets" in reply and not writes.must_be_whole
+            else:
+                is_stored = not writes.pending or writes.pending == self.simulator.redoable
+            assert is_stored and not writes.ahead, "a reply left before its commit"  # noqa: PT018
         else:
             self.simulator.events[reply["error"]["code"]] += 1
             reply = None if reply["error"]["code"] == Code.UNAVAILABLE else Refused(**reply["error"])

@@ -31,6 +31,7 @@ from ppmq.engine.queue.workers import Workers
 from ppmq.engine.schedules.registry import Schedules
 from ppmq.engine.topics.sliced_fan_out import SlicedFanOut
 from ppmq.engine.topics.temporary import TemporarySubscribers
+from ppmq.engine.topics.topic import Topic
 from ppmq.storage.interface import StoreFailed
 from ppmq.storage.leveldb import journal
 from ppmq.storage.leveldb.journal import Generation, Journal
@@ -115,7 +116,8 @@ def part_the_groups(append):
 def ignore_at(handle):
     def ignoring(self, client, frame, frame_bytes):
         for message in frame.messages or ():
-            message.at = None
+            if message.at:
+                message.at = None
         return handle(self, client, frame, frame_bytes)
 
     return ignoring
@@ -189,18 +191,14 @@ PLANTED = {
     "bytes that are never freed": (Log, "release", skip),
     "drops that are not counted": (QueueStore, "count_drops", skip),
     "a commit that is not stored": (Transactions, "_store", skip),
-    "a dedupe index that goes stale": (DedupeIndex, "remove", skip),
+    "a dedupe index that goes stale": (DedupeIndex, "remove_at", skip),
     "an index buffer that is not rebuilt": (IndexBuffer, "_rebuild", skip),
     "a fan-out that is not resumed": (
         SlicedFanOut,
         "__init__",
         with_spoiled(SlicedFanOut, "_run_from", skip),
     ),
-    "a fan-out during a sync that the log does not mark": (
-        SlicedFanOut,
-        "run_during_sync",
-        with_spoiled(SlicedFanOut, "_advance", skip),
-    ),
+    "records written ahead that a start does not adopt": (Topic, "redo", skip),
     "a group that does not wait for its head": (Groups, "_append", part_the_groups),
     "a rate that a restart forgets": (Rates, "_save_queue_window", skip),
     "an order key without its rate": (Rates, "throttle", skip),

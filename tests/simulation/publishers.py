@@ -45,6 +45,25 @@ class Publishers:
             unit, has_id = Unit(self._random.choice([TIGHT, TIGHT, WHOLE])), self._random.random() < 0.25
             peer.tell(partial(self._note, unit), has_id, topic=unit.topic, messages=self._messages(unit))
 
+    def burst(self):
+        """Publish with no more than a receipt, turn after turn, so that commits hold records alone."""
+        random, workload = self._random, self._workload
+        self._simulator.run_once()
+        for _ in range(random.randint(2, 5)):
+            unit = Unit(random.choice([ORDERED, ORDERED, "jobs"]))
+            messages = [
+                {"Payload": f"<{self._checker.new_token(unit)}>", "Key": f"k{random.randrange(12)}"}
+                for _ in range(random.choice([1, 1, 3]))
+            ]
+            receipt = str(unit.tokens[0])
+            workload.insist(partial(self._note, unit), topic=unit.topic, messages=messages, receipt=receipt)
+            if random.random() < 0.3:
+                workload.workers.settle_some()
+            self._simulator.run_once()
+            self._simulator.run_once()
+        if random.random() < 0.15:
+            workload.kill()
+
     def close_streams(self):
         for peer in self._streams:
             peer.half_close()

@@ -21,6 +21,7 @@ from ppmq.daemon.net import socket_layer
 from ppmq.daemon.net.base_connection import Connections
 from ppmq.daemon.net.buffer_budget import BufferBudget
 from ppmq.engine.core import effort
+from ppmq.engine.core.write_batch import WriteBatch
 from ppmq.engine.engine import Engine
 from ppmq.engine.queue.dedupe import index_buffer, replacement_cache
 from ppmq.protocol.limits import KIB, MIB, Limits
@@ -69,6 +70,7 @@ class Simulator:
         self.checksum = 0  # This covers every byte that the daemon has sent.
         self.pass_began_ns = 0  # This is on the wall clock.
         self.redoable = {}  # The engine wrote this during its last sync.
+        self.last_ahead_commit = None  # This numbers the present engine's last commit of records alone.
 
     @property
     def engine(self):
@@ -84,7 +86,8 @@ class Simulator:
             asyncio: {"get_running_loop": lambda: self.loop},
             secrets: {"token_hex": lambda size: names.randbytes(size).hex()},
             engine_loop: {"ThreadPoolExecutor": InlineExecutor},
-            Engine: {"_work_during_sync": self._noting_writes(Engine._work_during_sync)},
+            Engine: {"_adopt": self._noting_writes(Engine._adopt)},
+            WriteBatch: {"commit_ahead": self._noting_commit(WriteBatch.commit_ahead)},
             fair_share: {"HALF_BYTES": choice([300, 20 * KIB, fair_share.HALF_BYTES])},
             request_stream: {"monotonic": lambda: self.loop.time() + names.random() / 100},
             socket_layer: {"os": SOCKET_CALLS},
@@ -94,8 +97,17 @@ class Simulator:
                 "_UNREAD_REPLY_BYTES": 8 * KIB,
                 "_LAG_BYTES": 8 * KIB,
             },
-            effort: {"TURN": turn, "SLICE": slice_, "DURING_SYNC": choice([0, 0, effort.DURING_SYNC])},
-            index_buffer: {"_MOST_WEIGHT": choice([20, 300, index_buffer._MOST_WEIGHT]), "_RUN_WEIGHT": 8},
+            effort: {
+                "TURN": turn,
+                "SLICE": slice_,
+                "DURING_SYNC": choice([0, effort.DURING_SYNC]),
+                "REDO": choice([200, effort.REDO]),
+            },
+            index_buffer: {
+                "_MOST_WEIGHT": choice([20, 300, index_buffer._MOST_WEIGHT]),
+                "_RUN_WEIGHT": 8,
+                "_SPARSE_FROM": 30,
+            },
             replacement_cache: {"_LEAST_POSITIONS": choice([0, replacement_cache._LEAST_POSITIONS])},
             journal: {
                 "os": FILE_CALLS,
@@ -123,6 +135,14 @@ class Simulator:
             work(engine)
             self.redoable = dict(engine.writes.pending)
             self.events["work during syncs"] += 1
+
+        return noting
+
+    def _noting_commit(self, commit):
+        def noting(writes, during_sync):
+            commit(writes, during_sync)
+            self.last_ahead_commit = writes.commits
+            self.events["commits of records alone"] += 1
 
         return noting
 
@@ -159,7 +179,7 @@ class Simulator:
         self.start()
 
     def lose_engine(self):
-        self.generation += 1
+        self.generation, self.last_ahead_commit = self.generation + 1, None
         for callback in self.on_lost_engine:
             callback()
         if self.random.random() < 0.15:

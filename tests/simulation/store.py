@@ -28,6 +28,9 @@ class Level:
         assert self._is_open, "LevelDB was used after a failure"
         return self.pairs.get(key)
 
+    def get_many(self, keys):
+        return list(map(self.get, keys))
+
     def scan(self, start, stop, limit, but=()):
         assert self._is_open, "LevelDB was used after a failure"
         if self._disk.random.random() < self._disk.failure_rate / 50:
@@ -143,6 +146,11 @@ class CheckedStore(JournaledStore):
         latest = self._syncing.get(key, self._history.confirmed.get(key))
         assert value == latest, f"the store gave an old value of {key}"
         return value
+
+    def get_many(self, keys):
+        values = super().get_many(keys)
+        assert values == list(map(self.get, keys)), "the store gave other values for several keys at once"
+        return values
 
     def write(self, batch, during_sync=None):
         self._history.unknown = self._syncing = dict(batch)

@@ -20,7 +20,7 @@ clean_run = cache(simulate)
 
 
 def test_the_guarantees_hold_through_every_kind_of_fault():
-    events = sum(map(clean_run, range(16)), Counter())
+    events = sum(map(clean_run, range(30)), Counter())
     of_the_disk = {
         "kills",
         "power cuts",
@@ -29,6 +29,7 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
         "failures",
         "checkpoints",
         "work during syncs",
+        "commits of records alone",
         "disk_full",
     }
     of_clients = {"cuts", "half-closes", "stalled readers", "stalled writers", "dead workers"}
@@ -54,6 +55,7 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
 def test_frames_that_are_refused_while_the_store_is_down_leave_nothing_in_memory():
     def engines():
         gc.collect()
+        gc.collect()  # What a suspended generator holds may outlive the pass that closes that generator.
         return {id(each) for each in gc.get_objects() if type(each) is Engine}
 
     before = engines()

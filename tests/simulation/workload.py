@@ -52,6 +52,7 @@ class Workload:
         weights = {
             self.publishers.publish: 10,
             self.publishers.stream: 3,
+            self.publishers.burst: 1.5,
             self.publishers.transact: 3,
             self.workers.settle_some: 16,
             self.workers.come_or_go: 4,

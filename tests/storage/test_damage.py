@@ -10,7 +10,6 @@ from contextlib import closing
 import pytest
 
 from ppmq.storage.interface import StoreUnusable
-from ppmq.storage.leveldb import file_check
 from ppmq.storage.leveldb.folder import Folder
 from ppmq.storage.leveldb.store import LevelStore
 
@@ -134,7 +133,7 @@ def test_removing_last_write_accepts_the_loss_of_a_logs_end(data):
 
 
 def test_a_table_too_old_to_be_checked_at_the_start_is_checked_when_read(data, monkeypatch):
-    monkeypatch.setattr(file_check, "CHECKED_TABLE_BYTES", 0)
+    monkeypatch.setattr("ppmq.storage.leveldb.folder.CHECKED_BYTES", 0)
     flip_first(*data.rglob("*.ldb"))
     with closing(LevelStore(data)) as store:
         with pytest.raises(StoreUnusable, match=r"\d\.ldb is corrupt.*ppmq salvage"):

@@ -243,7 +243,7 @@ def test_a_checkpoint_that_fails_in_the_background_fails_a_later_write_and_loses
     with opened(tmp_path) as store:
         store.write({b"first": b""})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(LevelStore, "_prepare", lambda *_: SimpleNamespace(write=broken))
+            patch.setattr(LevelStore, "_prepare", lambda *_: [(None, SimpleNamespace(write=broken))])
             written = {b"first": b""} | fill_a_half(store, b"a")
             with pytest.raises(StoreFailed, match="the disk is gone"):
                 fill_a_half(store, b"b")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -37,9 +38,14 @@ def store(tmp_path):
         yield store
 
 
-def fill(store, prefix, mebibytes):
+def record_key(owner, number):
+    return keys.owned(owner) + keys.RECORDS + keys.u64(number)
+
+
+def fill(store, prefix, mebibytes, as_records=False):
     """Returns the batch that deletes it all again."""
-    names = [b"%s%06d" % (prefix, number) for number in range(mebibytes * 16)]
+    numbers = range(mebibytes * 16)
+    names = [record_key(prefix[0], n) if as_records else b"%s%06d" % (prefix, n) for n in numbers]
     for first in range(0, len(names), 8):
         store.write(dict.fromkeys(names[first : first + 8], bytes(MIB // 16)))
     return dict.fromkeys(names)
@@ -133,9 +139,10 @@ def test_no_kill_loses_a_write_or_looks_like_damage(tmp_path):
             assert held == {b"k%d" % number for number in range(max(1, count - 19), count + 1)}
 
 
+@pytest.mark.parametrize("as_records", [False, True])
 @pytest.mark.parametrize("mebibytes", [1, 3, 40])
-def test_space_comes_back_when_idle(store, tmp_path, reclaim, mebibytes):
-    store.write(fill(store, b"a", mebibytes))
+def test_space_comes_back_when_idle(store, tmp_path, reclaim, mebibytes, as_records):
+    store.write(fill(store, b"a", mebibytes, as_records))
     reclaim(store, mebibytes * MIB)
     assert disk_bytes(tmp_path) < 100_000
     assert store.usage().bytes == pytest.approx(disk_bytes(tmp_path), abs=100)
@@ -162,16 +169,30 @@ def test_a_store_that_is_never_idle_gives_space_back_too(store, reclaim, monkeyp
     assert store.usage().bytes < 100_000
 
 
-def test_a_backlog_is_not_rewritten_for_a_small_gain(store, tmp_path, reclaim):
-    fill(store, b"a", 48)
-    store.write(fill(store, b"b", 24))
+@pytest.mark.parametrize("as_records", [False, True])
+def test_a_backlog_is_not_rewritten_for_a_small_gain(store, tmp_path, reclaim, as_records):
+    fill(store, b"a", 48, as_records)
+    store.write(fill(store, b"b", 24, as_records))
     reclaim(store, 24 * MIB)
     assert store.usage().bytes < 49 * MIB
     backlog = tables(tmp_path)
     for _ in range(3):
-        store.write(fill(store, b"b", 1))
+        store.write(fill(store, b"b", 1, as_records))
         assert not store.reclaim(MIB, idle=True)
     assert backlog <= tables(tmp_path)
+
+
+def test_more_tables_stay_mapped_only_once_many_absent_keys_are_sought(store, tmp_path):
+    def mapped_after_reading_all():
+        assert all(map(store.get, names))
+        return Path("/proc/self/maps").read_text().count(f"{tmp_path}/ppmq-store/leveldb/")
+
+    names = fill(store, b"a", 190)
+    store.reclaim(0, idle=False)
+    assert mapped_after_reading_all() <= 74
+    assert not any(store.get(b"a0%d?" % number) for number in range(1000))
+    store.reclaim(0, idle=False)
+    assert mapped_after_reading_all() > 74
 
 
 def test_overwriting_one_key_does_not_grow_the_store(store, tmp_path, reclaim):

@@ -49,6 +49,8 @@ def test_a_store_behaves_as_a_sorted_dict(store, script):
             store.prefetch([start, stop, start])
         assert {key: store.get(key) for key in batch} == batch
         assert store.get(start) == model.get(start)
+        asked = [*sorted(model), start, stop, *batch]
+        assert store.get_many(asked) == list(map(model.get, asked))
         in_range = sorted(pair for pair in model.items() if start <= pair[0] < stop)
         assert store.scan(start, stop, limit) == in_range[:limit]
         assert store.chunk(start, stop) == in_range

@@ -24,7 +24,8 @@ def rebuild_log(
     report, records = rebuild.report, Records(rebuild, log_id)
     stored = rebuild.load(records.prefix + keys.STATE, LogState)
     state = stored or LogState(token_hex(6), has_calls=True)
-    is_current = stored is not None and records.last_offset <= state.last_offset
+    # Records beyond the state were written ahead of it, unless damage has cost a later state.
+    is_current = stored is not None and (records.last_offset <= state.last_offset or not report.damage)
     stated = state.fan_out or (state.last_offset + 1, 0)
     state.last_offset = max(state.last_offset, records.last_offset)
     if not (lost_queue and (queues or lost_queue.is_found or state.fan_out)):
@@ -75,4 +76,7 @@ def _count_lost(
     start = state.contiguous_from if is_current else tail_start or 0
     for page, mask in spans(start, state.last_offset + 1 - start) if 0 < start <= state.last_offset else ():
         wanted[page] |= mask
+    for page, index in records.old_indexes():
+        if wanted[page] & ~records.present.get(page, 0):
+            wanted[page] &= ~records.deleted(page, index)
     return sum((mask & ~records.present.get(page, 0)).bit_count() for page, mask in wanted.items())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ppmq.backup.salvage.rebuild import Rebuild, decoded
 from ppmq.engine.core import keys
-from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, mask_of, spans
+from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS, mask_of, members, spans
 from ppmq.engine.log.page_index import PageIndex
 from ppmq.engine.log.record import Record
 
@@ -46,6 +46,15 @@ class Records:
     def old_indexes(self) -> Iterator[tuple[int, PageIndex]]:
         pages = (keys.number(key) for key, _ in self._rebuild.items(self.prefix + keys.PAGES))
         return ((page, self.old_index(page)) for page in pages)
+
+    def deleted(self, page: int, index: PageIndex) -> int:
+        """Return the messages that this index has as held, but whose records the daemon has deleted."""
+        base, found = page * PAGE, self._rebuild.found
+        return index.held() & sum(
+            index.extent(start)
+            for start in members(index.starts, 0)
+            if self.version(base + start) is not None and found.get(self._key(base + start)) is None
+        )
 
     def count_present(self, start: int, stop: int) -> int:
         pages = spans(start, stop - start) if start < stop else ()

@@ -140,7 +140,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         self._prefetch = self._prefetch and self._blocked
         # What it has reserved in an earlier turn is for the command that is still running.
         has_room = self._budget.has_spare_output(self._prefetch) or (
-            self._reply_reserved and not self._requests.held
+            self._reply_reserved and not self._requests.held_bytes
         )
         self._reply_reserved |= has_room
         self._requests.needs_reply_room = wait and not has_room
@@ -168,7 +168,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                         self._input = IDLE
                     if self._reply_reserved:
                         self._count_replies()
-                    return framer.frame_bytes + len(requests.held)
+                    return framer.frame_bytes + requests.held_bytes
             if requests.deferred and not self._client.consumes:
                 self._client.consumes = framer.holds(_ACKS)
             if self._input is PENDING and self._may_resume() and requests.resume(engine):
@@ -187,7 +187,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 engine.disconnect(self._client, "the worker's connection closed")
         if self._reply_reserved:
             self._count_replies()
-        return taken_bytes + len(requests.held)
+        return taken_bytes + requests.held_bytes
 
     def poll_socket(self) -> bool:
         return self._read_now(_SMALL_READ)
@@ -245,7 +245,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         now_ns, until_ns = self._engine_loop.clock.real_ns, self._engine_loop.share.until_ns
         reply_bytes = _TURN_BYTES if self._budget.has_spare_output(self._prefetch) else SMALL_REPLY_BYTES
         taken_bytes, frames_left = 0, _TURN_FRAMES
-        while frames_left and taken_bytes < _TURN_BYTES and len(requests.held) < reply_bytes:
+        while frames_left and taken_bytes < _TURN_BYTES and requests.held_bytes < reply_bytes:
             frames_left -= 1
             if (self._blocked and not self._may_reply()) or (taken_bytes and now_ns() > until_ns):
                 break
@@ -293,7 +293,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
 
     def _count_replies(self) -> None:
         requests = self._requests
-        self._hold_output(len(requests.held) + (_LARGE_REPLY_BYTES if requests.is_building_reply() else 0))
+        self._hold_output(requests.held_bytes + (_LARGE_REPLY_BYTES if requests.is_building_reply() else 0))
 
     def _adjust_flow(self) -> None:
         """Decide whether to close, to read, or to ask for another turn, and tell the budget what is held."""

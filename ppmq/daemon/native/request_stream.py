@@ -15,7 +15,7 @@ from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
 from ppmq.protocol.frames import Frame, FrameId
 
-_encode_into = json.Encoder().encode_into
+_encode_lines = json.Encoder().encode_lines
 _RETRY_PAUSE = 20  # A deferred frame pauses this many times as long as its last try took.
 _REFUSALS_BEFORE_LOGIN = 100  # This is so few that a socket takes all the replies, read or not.
 _UNKNOWN_OUTCOME = Refused(Code.UNAVAILABLE, "the store failed; this frame may or may not have been stored")
@@ -37,7 +37,8 @@ class RequestStream:
         # This is set while a command, whether postponed or running, waits for room for a large reply.
         self.needs_reply_room = False
         self._postponed: tuple[Frame, int] | None = None
-        self.held = bytearray()  # These replies wait for the commit.
+        self._held: list[bytes] = []  # These replies wait for the commit.
+        self.held_bytes = 0
         self._held_ids: list[FrameId | None] = []
 
     def is_running(self) -> bool:
@@ -146,9 +147,8 @@ class RequestStream:
 
     def replies(self) -> bytes:
         """Take the held replies. Call this once the commit is done."""
-        held = bytes(self.held)
-        self.held.clear()
-        self._held_ids.clear()
+        held = b"".join(self._held)
+        self._held, self._held_ids, self.held_bytes = [], [], 0
         return held
 
     def recover(self) -> None:
@@ -175,5 +175,5 @@ class RequestStream:
         self.refuse(frame_id, refusal)
 
     def _hold(self, reply: Reply) -> None:
-        _encode_into(reply, self.held, -1)
-        self.held += b"\n"
+        self._held.append(line := _encode_lines([reply]))
+        self.held_bytes += len(line)

@@ -6,11 +6,13 @@ stay free, and nothing has to be counted.
 
 import os
 import resource
+import sys
 from contextlib import suppress
 
 from ppmq.config.settings import Settings
 
-_STORE_DESCRIPTORS = 128
+# On a 32-bit machine LevelDB maps no table, and so holds a descriptor for each that it keeps open.
+_STORE_DESCRIPTORS = 128 if sys.maxsize > 1 << 32 else 192
 _LOCAL_DESCRIPTORS = 16  # Only clients of the Unix socket get these, so the network cannot lock them out.
 
 

@@ -27,7 +27,7 @@ from ppmq.engine.publish.validate import check_messages
 from ppmq.engine.state import State
 from ppmq.engine.topics.topic import Topic
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastMessage
+from ppmq.protocol.fast_frame import FAST_KEY_BYTES, are_fast
 from ppmq.protocol.frames import CALL_TOPIC_OPTIONS, Frame
 
 # A frame that also acks may use this much of a full disk, because its acks may be what makes room.
@@ -40,7 +40,7 @@ _Checked = tuple[Topic | None, Batch, bytes | None, SplitBatch | None, Producer 
 
 
 def extend_staged(state: State, client: Client, frame: Frame, frame_bytes: int, topic: Topic) -> Reply | None:
-    """Publish a small, usual frame to a topic for which this turn has already staged others.
+    """Publish a small, usual frame to a topic to which others have just been published.
 
     Their checks of the topic hold for this one too, and its messages are measured with theirs. If anything
     about the frame needs a closer look, this changes nothing and returns None, and `check` decides.
@@ -48,7 +48,7 @@ def extend_staged(state: State, client: Client, frame: Frame, frame_bytes: int, 
     messages, access, limits = frame.messages, client.access, state.settings.limits
     if (
         not messages
-        or type(messages[0]) is not FastMessage
+        or not are_fast(messages)
         or frame.command
         or frame.acks
         or frame.producer
@@ -67,7 +67,7 @@ def extend_staged(state: State, client: Client, frame: Frame, frame_bytes: int, 
             return None
     if receipt := frame.receipt:
         key = receipt_key(topic, access.user, receipt)
-        if len(key) > FAST_KEY_BYTES or state.receipts.offsets(key):
+        if len(key) > FAST_KEY_BYTES or state.receipts.find_or_expect(key):
             return None
     if not (first := state.publisher.extend(topic, messages, frame_bytes)):
         return None
@@ -114,6 +114,7 @@ def apply(request: Request, checked: _Checked) -> Reply:
         topic = make_topic(request)
     if key is None and request.frame.receipt:
         key = receipt_key(topic, request.access.user, request.frame.receipt)
+        state.receipts.find_or_expect(key)  # `check` could not, since the topic was yet to be made.
     count, log = len(batch.messages), topic.log.state
     first = state.publisher.publish(topic, batch, request.access.user) if count else 0
     if split:

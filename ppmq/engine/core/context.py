@@ -32,8 +32,6 @@ class Context:
         self.dispatchers: dict[Dispatcher, None] = {}  # These may have something to send after the commit.
         # Each of these sends a delivery whose building has written something that must be durable first.
         self.unsent: list[Callable[[], None]] = []
-        # The next commit runs these while it waits for the disk. A restart would do their work again.
-        self.during_sync: list[Callable[[], None]] = []
         self.page_caches = PageCaches()
         self.effort = 0  # This turn has spent this much, in the units of effort.py.
         self.effort_limit = effort.TURN
@@ -47,4 +45,5 @@ class Context:
         last = self.writes.get(keys.LAST_ID)
         new: int = msgpack.decode(last) + 1 if last else 1
         self.writes.put(keys.LAST_ID, msgpack.encode(new))
+        self.writes.must_be_whole = True
         return new

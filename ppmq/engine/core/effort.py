@@ -6,7 +6,8 @@ same whatever the load of its host, and a seed replays the same run.
 
 TURN = 25_000  # Each phase of a turn may spend about this much: frames, timers, background work, deliveries.
 SLICE = 2_500  # A slice of long work is charged at least this, and an idle turn does one.
-DURING_SYNC = 500  # Work of this cost is worth doing while the disk syncs, and saving with the next commit.
+DURING_SYNC = 500  # Work of this cost is worth a thread's hand-over, so that it is done while the disk syncs.
+REDO = 2 * TURN  # Once a start would have to redo this much of publishes, a commit stores their outcome.
 
 QUEUE_PAGE = 30  # This is for changing a page of plain messages in one queue, and saving that.
 ORDERED_MESSAGE = 1  # This is for sorting a message into its lane by priority or route.

@@ -1,6 +1,6 @@
 """The writes that wait for the next commit. They are laid over the store, so the engine reads its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -19,13 +19,22 @@ class Saveable(Protocol):
 
 
 class WriteBatch:
-    """Every write asks for a sync at the end of its turn, unless it is made inside `lazy` or `deferred`."""
+    """Every write asks for a sync at the end of its turn, unless it is made inside `lazy` or `deferred`.
+
+    A turn whose only urgent writes are in `ahead` commits just those. The rest then waits like a lazy write.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pending = Overlay()
         self.dirty: dict[Saveable, None] = {}
         self.needs_sync = False
+        # These are new records and receipts, from which a start can redo the rest of a publish. `get` and
+        # `scan` do not see them before their commit.
+        self.ahead: dict[bytes, bytes] = {}
+        # This is set while a lazy write waits that later records depend on, such as a topic or a message.
+        self.must_be_whole = False
+        self.redo_effort = 0  # After a crash now, a start would spend this much on redoing publishes.
         outer: list[bool] = []
         self.lazy, self.deferred = _LazyScope(self, _LAZY_NS, outer), _LazyScope(self, _DEFERRED_NS, outer)
         self.wait_ns = _DEFERRED_NS  # The most urgent lazy write since the last commit may wait this long.
@@ -62,6 +71,12 @@ class WriteBatch:
         """Have this turn commit the lazy writes too, because a reply will vouch for them."""
         self.needs_sync = True
 
+    def join_ahead(self) -> None:
+        """Make ordinary writes of those in `ahead`."""
+        if self.ahead:
+            self.update(self.ahead)
+            self.ahead = {}
+
     def housekeeping(self) -> AbstractContextManager[None]:
         """Return a scope for work that a restart would do again. It joins any commit that is put off."""
         return nullcontext() if self.is_empty() else self.deferred
@@ -71,6 +86,9 @@ class WriteBatch:
 
     def get(self, key: bytes) -> bytes | None:
         return self.pending[key] if key in self.pending else self.store.get(key)
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return self.pending.get_many(keys, self.store.get_many)
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         """Announce a `get` of each key, so that a remote store is asked only once."""
@@ -101,13 +119,23 @@ class WriteBatch:
         The store may call `during_sync` while it waits for the disk. Any writes of that call must be lazy,
         and belong to the next commit.
         """
+        self.join_ahead()
         self.save_dirty()
-        self.needs_sync, self.added_bytes, self.wait_ns = False, 0, _DEFERRED_NS
+        self.needs_sync = self.must_be_whole = False
+        self.added_bytes, self.redo_effort, self.wait_ns = 0, 0, _DEFERRED_NS
         if batch := self.pending:
             self.pending = Overlay()
-            self.store.write(batch, during_sync)
-            assert not self.needs_sync, "something asked for a sync during the write"
-            self.commits += 1
+            self._write(batch, during_sync)
+
+    def commit_ahead(self, during_sync: Callable[[], None] | None) -> None:
+        """Do as `commit` does, for the writes in `ahead` alone."""
+        batch, self.ahead = self.ahead, {}
+        self._write(batch, during_sync)
+
+    def _write(self, batch: Mapping[bytes, bytes | None], during_sync: Callable[[], None] | None) -> None:
+        self.store.write(batch, during_sync)
+        assert not self.needs_sync, "something asked for a sync during the write"
+        self.commits += 1
 
 
 class _LazyScope:

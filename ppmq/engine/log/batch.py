@@ -7,24 +7,25 @@ from msgspec import Struct, json
 
 from ppmq.config.settings import HistorySettings
 from ppmq.engine.log.record import Record, encode_lines
-from ppmq.protocol.fast_frame import FastMessage
+from ppmq.protocol.fast_frame import are_fast
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.times import parse_duration_ns, parse_instant_ns
 
 STAMP_BYTES = 72  # The log adds at most about this much to a message: its Key, Expires and Offset.
 
+_AROUND_PAYLOAD_BYTES = len(b'{"Payload":}')
 _FEW_QUEUES = 4
 
 # These are the bits of `Batch.fields`. Each says that at least one of the messages has such a field.
 # DELAY stands for At too.
 PRIORITY, DELAY, EXPIRES, RETAIN, IDEMPOTENCY_KEY, ORDER_KEY, OTHER_FIELD = (1 << bit for bit in range(7))
-CALL = OTHER_FIELD << 1
+CALL, KEY = OTHER_FIELD << 1, OTHER_FIELD << 2
 
 # The messages of one publisher mostly repeat these values, and each queue asks for them again.
 delay_ns = lru_cache(256)(parse_duration_ns)
 expires_ns = lru_cache(256)(parse_instant_ns)
 
-priority_of = attrgetter("priority")
+key_of, priority_of = attrgetter("key"), attrgetter("priority")
 
 
 class HistoryRetention(Struct, frozen=True):
@@ -62,8 +63,10 @@ NO_OPTIONS = PublishOptions()
 
 class Batch(Struct, gc=False):
     messages: list[Message]
-    encoded: bytes  # These are the messages as they were published, a line of JSON each.
-    fields: int  # These bits say what the messages have besides a Key and a text Payload.
+    # These are the messages as they were published, a line of JSON each. If `fields` is 0, a line has just
+    # the payload's string.
+    encoded: bytes
+    fields: int  # These bits say what the messages have besides a text Payload.
     options: PublishOptions
     size_bytes: int  # The messages take no more than about this much in a log.
 
@@ -92,6 +95,14 @@ class Appended(Struct, gc=False):
         return self.queue_count <= _FEW_QUEUES
 
     @classmethod
+    def of_batch(cls, batch: Batch, whole: Record, queue_count: int) -> "Appended":
+        """`whole` is the record that was made of the batch."""
+        messages, size_bytes = batch.messages, len(batch.encoded)
+        return cls(
+            whole.first, messages, batch.fields, whole.deduped, whole.published_ns, size_bytes, queue_count
+        )
+
+    @classmethod
     def of_record(cls, record: Record, first: int, queue_count: int) -> "Appended":
         """Read a record's messages back, from this offset on."""
         items = record.json_items(range(first, record.first + record.count))
@@ -112,12 +123,17 @@ def due_ns(message: Message, published_ns: int, default_delay_ns: int = 0) -> in
 
 def make_batch(messages: list[Message], options: PublishOptions = NO_OPTIONS) -> Batch:
     """Measure the messages. Every limit on bytes in a topic or on the disk goes by this measure."""
-    if (count := len(messages)) and type(messages[0]) is FastMessage:
-        fields = PRIORITY if (any(map(priority_of, messages)) if count > 1 else messages[0].priority) else 0
-    else:
+    count, payloads = len(messages), None
+    if not (count and are_fast(messages)):
         fields = _normalise(messages)
-    encoded = encode_lines(messages)
-    size_bytes = len(encoded) + STAMP_BYTES * count
+    elif messages[0].key:
+        fields = KEY | PRIORITY if any(map(priority_of, messages)) else KEY
+    elif len(payloads := [m.payload for m in messages if not (m.key or m.priority)]) == count:
+        fields = 0
+    else:
+        fields = KEY * any(map(key_of, messages)) | PRIORITY * any(map(priority_of, messages))
+    encoded = encode_lines(messages if fields else payloads or [message.payload for message in messages])
+    size_bytes = len(encoded) + (STAMP_BYTES if fields else STAMP_BYTES + _AROUND_PAYLOAD_BYTES) * count
     if options.publisher:
         size_bytes += len(options.publisher) * count
     return Batch(messages, encoded, fields, options, size_bytes)
@@ -133,7 +149,8 @@ def join_batches(batches: list[Batch]) -> Batch:
         messages += batch.messages
         fields |= batch.fields
         size_bytes += batch.size_bytes
-    return Batch(messages, b"".join([b.encoded for b in batches]), fields, batches[0].options, size_bytes)
+    pieces = [each.encoded if each.fields or not fields else encode_lines(each.messages) for each in batches]
+    return Batch(messages, b"".join(pieces), fields, batches[0].options, size_bytes)
 
 
 def _normalise(messages: list[Message]) -> int:
@@ -142,7 +159,9 @@ def _normalise(messages: list[Message]) -> int:
     for message in messages:
         if message.payload is None:
             message.payload = ""
-        if message.key == "":
+        if message.key:
+            fields |= KEY
+        elif message.key is not None:
             message.key = None
         if message.offset or message.given_key is not None:
             message.offset, message.given_key = 0, None

@@ -3,7 +3,6 @@
 import secrets
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
 
 from msgspec import Struct, msgpack
 
@@ -11,19 +10,9 @@ from ppmq.engine.core import effort, keys
 from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, members, spans
 from ppmq.engine.core.context import Context, SlicedWork
 from ppmq.engine.core.scheduler import Timer
-from ppmq.engine.log.batch import EXPIRES, RETAIN, Batch
+from ppmq.engine.log.encoding import split
 from ppmq.engine.log.page_index import PageIndex
-from ppmq.engine.log.record import (
-    RECORD_BYTES,
-    Record,
-    RecordCache,
-    RecordKeys,
-    decode_record,
-    encode_lines,
-    payload_lines,
-    short_lines,
-)
-from ppmq.protocol.frames import NEVER
+from ppmq.engine.log.record import Record, RecordCache, decode_record
 from ppmq.protocol.limits import SECOND_NS
 from ppmq.storage.interface import SALVAGE, StoreUnusable
 
@@ -32,8 +21,6 @@ _SPARSE_RECORDS = 4096  # At most this many records wait to be compacted.
 _OVERSPENT = 2 * effort.TURN  # A turn that has spent this much leaves the freeing of records to later ones.
 _COMPACT_FROM_BYTES = 1 << 10
 _COMPACTION_PAUSE_NS = SECOND_NS // 20  # Its slices are this far apart.
-
-_key_of = attrgetter("key")
 
 
 class LogState(Struct, array_like=True):
@@ -52,9 +39,6 @@ class LogState(Struct, array_like=True):
     # last queue that has its record.
     fan_out: tuple[int, int] | None = None
     has_calls: bool = False  # Until a call is published here, nothing looks for one.
-    is_redo: bool = (
-        False  # If there is a `fan_out`, it ran during its commit's sync, while the topic had no limit.
-    )
 
 
 class Log:
@@ -83,29 +67,37 @@ class Log:
         if self.state.gc_pages:
             context.background.append(self._collect_garbage())
 
-    def append(self, batch: Batch, dedupe: bool, full_form: bool) -> bytes:
-        """Store the messages under the next offsets. Whoever wants one must `hold` it before the commit.
+    def append(self, whole: Record) -> None:
+        """Store messages that have the next offsets. Whoever wants one must `hold` it before the commit."""
+        state, writes = self.state, self._writes
+        state.last_offset += whole.count
+        state.size_bytes += len(whole.stored)
+        writes.added_bytes += len(whole.stored)
+        writes.must_be_whole = True
+        writes.mark_dirty(self)
+        for record in split(whole):
+            if not (self._open and record.first % PAGE and self._open.absorb(record)):
+                self._close_record()
+                self._open = record
 
-        Return the lines if they were stored in the full form. That is so if the caller asks for it, and for
-        any batch with Expires or Retain.
-        """
-        messages, needs_keys = batch.messages, dedupe and not all(map(_key_of, batch.messages))
-        if full_form or needs_keys or batch.fields & (EXPIRES | RETAIN) or batch.options.publisher:
-            return self._append_full(batch, dedupe)
-        key_prefix = f"{self.state.epoch}-"
-        if dedupe:
-            self._append(len(messages), None, short_lines(batch.encoded), True, False)
-        elif any(map(_key_of, messages)):
-            lines = (b"\n" + short_lines(batch.encoded)).replace(b'\n"Key":', b'\n"GivenKey":')[1:]
-            self._append(len(messages), key_prefix, lines, False, False)
-        else:
-            lines = short_lines(batch.encoded) if batch.fields else payload_lines(messages)
-            self._append(len(messages), key_prefix, lines, False, not batch.fields)
-        return b""
+    def write_ahead(self, whole: Record) -> list[Record]:
+        """Store messages that have the next offsets, and change nothing else. `adopt` takes the result."""
+        records = split(whole)
+        for record in records:
+            self._writes.ahead[self._records_key + keys.u64(record.first)] = msgpack.encode(record)
+        return records
 
-    def append_lines(self, message_keys: list[str], lines: bytes, dedupe: bool) -> None:
-        """Store a line for each key, as it is, under the next offsets."""
-        self._append(len(message_keys), message_keys, lines, dedupe, False)
+    def adopt(self, record: Record) -> None:
+        """Do the rest of what `append` does, for the next record that was written ahead."""
+        self.state.last_offset += record.count
+        self.state.size_bytes += len(record.stored)
+        self._writes.mark_dirty(self)
+        self._list(record)
+
+    def next_ahead(self) -> Record | None:
+        """Return the next record that was written ahead, if a stop came before its `adopt` was stored."""
+        stored = self._writes.get(self._records_key + keys.u64(self.state.last_offset + 1))
+        return decode_record(stored) if stored else None
 
     def hold(self, page: int, mask: int) -> None:
         """The messages must be new, or be held by someone else."""
@@ -241,36 +233,6 @@ class Log:
             self._compact(next(iter(self._sparse)))
         self._writes.put(self._state_key, msgpack.encode(self.state))
 
-    def _append_full(self, batch: Batch, dedupe: bool) -> bytes:
-        epoch, message_keys = self.state.epoch, []
-        for offset, message in enumerate(batch.messages, self.state.last_offset + 1):
-            message.offset = offset
-            if not (dedupe and message.key):
-                message.given_key = message.key
-                message.key = f"{epoch}-{offset}"
-            message.expires = message.expires or NEVER
-            message_keys.append(message.key)
-        lines = encode_lines(batch.messages)
-        if publisher := batch.options.publisher:
-            lines = lines.replace(b"}\n", b',"Publisher":' + publisher + b"}\n")
-        self.append_lines(message_keys, lines, dedupe)
-        return lines
-
-    def _append(self, count: int, keys: RecordKeys, lines: bytes, dedupe: bool, payloads_only: bool) -> None:
-        state = self.state
-        first = state.last_offset + 1
-        state.last_offset += count
-        state.size_bytes += len(lines)
-        self._writes.added_bytes += len(lines)
-        self._writes.mark_dirty(self)
-        now_ns = self._context.wall.now_ns()
-        if len(lines) <= RECORD_BYTES and first >> PAGE_BITS == state.last_offset >> PAGE_BITS:
-            self._collect(Record(first, count, now_ns, dedupe, keys, lines, payloads_only))
-            return
-        for start, stop, piece in _split(first, lines):
-            own = keys[start:stop] if isinstance(keys, list) else keys
-            self._collect(Record(first + start, stop - start, now_ns, dedupe, own, piece, payloads_only))
-
     def _page(self, number: int) -> PageIndex:
         page = self._pages.get(number)
         if page is None:
@@ -294,22 +256,18 @@ class Log:
             self._cache.add(key, record)
         return record
 
-    def _collect(self, record: Record) -> None:
-        if self._open:
-            if record.first % PAGE and self._open.absorb(record):
-                return
-            self._close_record()
-        self._open = record
-
     def _close_record(self) -> None:
-        record, self._open = self._open, None
-        assert record
+        if record := self._open:
+            self._open = None
+            self._writes.put(self._list(record), msgpack.encode(record))
+
+    def _list(self, record: Record) -> bytes:
+        """Enter a new record in its page and in the cache, and return its key."""
         number, bit = divmod(record.first, PAGE)
         self._changed[number] = self._changed.get(number, 0) | (((1 << record.count) - 1) << bit)
         self._page(number).starts |= 1 << bit
-        key = self._records_key + keys.u64(record.first)
-        self._writes.put(key, msgpack.encode(record))
-        self._cache.add(key, record)
+        self._cache.add(key := self._records_key + keys.u64(record.first), record)
+        return key
 
     def _held(self, number: int, page: PageIndex) -> int:
         held = page.held()
@@ -390,18 +348,3 @@ class Log:
             self._context.effort += effort.SLICE // 4 if starts else effort.KEYED_MESSAGE
             if self._context.is_spent():
                 yield
-
-
-def _split(first: int, lines: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Split lines into records that each lie within one page. Yield their range of indexes and bytes."""
-    index = start = 0
-    while start < len(lines):
-        stop = lines.rfind(b"\n", start, start + RECORD_BYTES) + 1 or lines.index(b"\n", start) + 1
-        piece = lines[start:stop]
-        count = len(piece) - len(piece.replace(b"\n", b""))  # This is quicker than `count`.
-        room = PAGE - (first + index) % PAGE
-        if count > room:
-            count, piece = room, piece[: -len(piece.split(b"\n", room)[-1])]
-        yield index, index + count, piece
-        index += count
-        start += len(piece)

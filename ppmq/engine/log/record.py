@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from io import BytesIO
-from typing import TypeVar
+from itertools import chain
 
 from msgspec import Struct, json, msgpack, structs
 
 from ppmq.protocol.frames import NEVER, Message
 from ppmq.protocol.times import format_instant
 
-T = TypeVar("T")
-
 RECORD_BYTES = 32 << 10  # A larger message has a record to itself.
 _CACHE_BYTES = 2 << 20
 _OBJECT_BYTES = 220  # Python spends about this much on each cached message beyond its stored text.
-_TEMPLATE_FROM = 6  # From this many messages on, one template is quicker than a line at a time.
+_TOGETHER_FROM = 6  # From this many messages on, expanding them together is quicker than a line at a time.
 _BEFORE_OFFSET = b',"Expires":"%b","Offset":' % NEVER.encode()
 _SHORT_LINE = b"{%%b%b%%d}" % _BEFORE_OFFSET
 _PAYLOAD = b'"Payload":'
@@ -87,6 +85,13 @@ class Record(Struct, array_like=True, dict=True):
         field = _PAYLOAD if self.payloads_only else b""
         return b'{"Key":"%b%d",%b%b%b%d}' % (keys.encode(), offset, field, row, _BEFORE_OFFSET, offset)
 
+    def rows(self, offsets: Sequence[int]) -> list[bytes]:
+        """Return the stored lines of these offsets, each with its newline, even if they are gone."""
+        first, rows = self.first, self._rows
+        if isinstance(offsets, range):
+            return rows[offsets.start - first : offsets.stop - first]
+        return [rows[offset - first] for offset in offsets]
+
     def lines(self, offsets: Sequence[int]) -> list[bytes]:
         if self.keys is not None:
             return list(map(self.line, offsets))
@@ -104,7 +109,7 @@ class Record(Struct, array_like=True, dict=True):
             rows = self.stored_of(offsets)[:-1].replace(b"\n", b"},{")
             return keys_in(b"{%b}" % rows)
         if isinstance(keys, list):
-            return self._chosen(keys, offsets)
+            return [keys[offset - self.first] for offset in offsets]
         if len(offsets) == 1:
             return [f"{keys}{offsets[0]}"]
         head, tails = _numerals(offsets)
@@ -112,11 +117,11 @@ class Record(Struct, array_like=True, dict=True):
         return (head + (b"," + head).join(tails)).decode().split(",")
 
     def stored_of(self, offsets: Sequence[int]) -> bytes:
-        return self.stored if len(offsets) == self.count else b"".join(self._chosen(self._rows, offsets))
+        return self.stored if len(offsets) == self.count else b"".join(self.rows(offsets))
 
     def json_items(self, offsets: Sequence[int]) -> bytes:
         """Return these messages as they are delivered, with commas between them."""
-        if len(offsets) < _TEMPLATE_FROM:
+        if len(offsets) < _TOGETHER_FROM:
             return b",".join(map(self.line, offsets))
         if isinstance(self.keys, list):
             return self.stored_of(offsets)[:-1].replace(b"\n", b",")
@@ -133,22 +138,21 @@ class Record(Struct, array_like=True, dict=True):
         """These are the stored lines, each with its newline. `readlines` is quicker than `split`."""
         return BytesIO(self.stored).readlines()
 
-    def _chosen(self, column: list[T], offsets: Sequence[int]) -> list[T]:
-        first = self.first
-        if isinstance(offsets, range):
-            return column[offsets.start - first : offsets.stop - first]
-        return [column[offset - first] for offset in offsets]
-
     def _expanded(self, offsets: Sequence[int], ending: bytes) -> bytes:
-        """Turn lines of the short form into full ones, by making one template of them all and filling it."""
-        head, tails = _numerals(offsets)
-        opening, closing, blanks = b"{", b"%b%b%%b%b" % (_BEFORE_OFFSET, head, ending), tails
+        """Turn lines of the short form into full ones, by joining all their pieces in one step."""
+        (head, tails), rows = _numerals(offsets), self.rows(offsets)
         if isinstance(self.keys, str):
-            prefix, field = self.keys.encode().replace(b"%", b"%%"), _PAYLOAD if self.payloads_only else b""
-            opening, blanks = b'{"Key":"%b%b%%b",%b' % (prefix, head, field), tails * 2
-            blanks[::2] = blanks[1::2] = tails
-        rows = self.stored_of(offsets)[:-1].replace(b"%", b"%%").replace(b"\n", b"%b,%b" % (closing, opening))
-        return b"".join((opening, rows, closing)) % tuple(blanks)
+            opening = b'{"Key":"%b%b' % (self.keys.encode(), head)
+            before_row = b'",' + _PAYLOAD if self.payloads_only else b'",'
+            pieces = [b"%b,%b" % (ending, opening), b"", before_row, b"", b""] * len(rows)
+            pieces[3::5] = rows
+            pieces[1::5] = pieces[4::5] = tails
+        else:
+            opening, pieces = b"{", [ending + b",{", b"", b""] * len(rows)
+            pieces[1::3], pieces[2::3] = rows, tails
+        pieces[0] = opening
+        pieces.append(ending)
+        return b"".join(pieces).replace(b"\n", _BEFORE_OFFSET + head)
 
 
 class MessageHeader(Struct, rename="pascal", gc=False):
@@ -160,34 +164,46 @@ class MessageHeader(Struct, rename="pascal", gc=False):
     order_key: str | None = None
 
 
+class _Keyed(Struct, rename="pascal", gc=False):
+    key: str
+
+
 _decode_header = json.Decoder(MessageHeader).decode
-_decode_headers = json.Decoder(list[MessageHeader]).decode
+_decode_keyed = json.Decoder(list[_Keyed]).decode
 decode_record = msgpack.Decoder(Record).decode
 decode_messages = json.Decoder(list[Message]).decode
 encode_lines = json.Encoder().encode_lines
 
 
-def by_record(records: list[Record], offsets: Sequence[int]) -> Iterator[tuple[Record, Sequence[int]]]:
-    """Yield each record that has some of these offsets, with those. Both lists must be in order."""
-    start = 0
+def by_record(records: Iterable[Record], offsets: Sequence[int]) -> Iterator[tuple[Record, Sequence[int]]]:
+    """Yield each record that has some of these offsets, with those. Both must be in order."""
+    stop = 0
     for record in records:
+        start = bisect_left(offsets, record.first, stop)
         if start < (stop := bisect_left(offsets, record.first + record.count, start)):
             yield record, offsets[start:stop]
-        start = stop
+
+
+def items_with(records: list[Record], positions: Sequence[int], others: dict[int, bytes]) -> bytes:
+    """Return what `json_items` would for these positions, of which `others` has some as lines by index."""
+    if any(record.keys is not None for record in records):
+        offsets = [position for index, position in enumerate(positions) if index not in others]
+        own = chain.from_iterable(record.lines(inside) for record, inside in by_record(records, offsets))
+        return b",".join([others.get(index) or next(own) for index in range(len(positions))])
+    pieces = [b"},{", b"", b""] * len(positions)
+    for record, inside in by_record(records, positions):
+        start = bisect_left(positions, inside[0])
+        pieces[3 * start + 1 : 3 * (start + len(inside)) : 3] = record.rows(inside)
+    pieces[0], pieces[2::3] = b"{", json.encode(list(positions))[1:-1].split(b",")
+    for index, line in others.items():
+        pieces[3 * index + 1 : 3 * index + 3] = line[1:-1], b""
+    pieces.append(b"}")
+    return b"".join(pieces).replace(b"\n", _BEFORE_OFFSET)
 
 
 def keys_in(items: bytes) -> list[str]:
     """Return the keys of messages that are JSON with commas between them."""
-    return [header.key for header in _decode_headers(b"[%b]" % items)]
-
-
-def short_lines(encoded: bytes) -> bytes:
-    """Take the braces off lines of JSON objects."""
-    return encoded[1:-2].replace(b"}\n{", b"\n") + b"\n"
-
-
-def payload_lines(messages: list[Message]) -> bytes:
-    return encode_lines([message.payload for message in messages])
+    return [message.key for message in _decode_keyed(b"[%b]" % items)]
 
 
 def _numerals(offsets: Sequence[int]) -> tuple[bytes, list[bytes]]:

@@ -12,7 +12,7 @@ from ppmq.engine.core import keys
 from ppmq.engine.core.bitmaps import PAGE, PAGE_BITS
 from ppmq.engine.core.context import Context
 from ppmq.engine.log.log import Log
-from ppmq.engine.log.record import RecordCache, encode_lines
+from ppmq.engine.log.record import Record, RecordCache, encode_lines
 from ppmq.engine.mqtt_sessions.session import SessionMessage
 from ppmq.engine.queue.queue import DropListener
 from ppmq.engine.queue.queue_state import count_drops
@@ -66,7 +66,8 @@ class SessionLog:
     def append(self, messages: list[SessionMessage]) -> int:
         """Store the messages, and return the first one's offset."""
         first, lines = self.log.state.last_offset + 1, encode_lines(messages)
-        self.log.append_lines([""] * len(messages), lines, False)
+        count, now_ns = len(messages), self._context.wall.now_ns()
+        self.log.append(Record(first, count, now_ns, False, [""] * count, lines, False))
         self._note_sizes(first, lines)
         return first
 

@@ -15,7 +15,7 @@ from ppmq.engine.log.batch import (
 from ppmq.engine.publish.capacity import NoRoom, Overflow, check_topic_limits
 from ppmq.engine.publish.idempotency import Idempotency
 from ppmq.engine.topics.registry import TopicRegistry
-from ppmq.engine.topics.topic import Topic
+from ppmq.engine.topics.topic import Topic, WrittenAhead
 from ppmq.protocol.errors import Code, quoted
 from ppmq.protocol.frames import Message
 
@@ -39,6 +39,13 @@ class _Staged:
         self.batches.append(make_batch(self.tail))
         self.tail = []
 
+    def joined(self) -> Batch:
+        if not self.batches:
+            return make_batch(self.tail)
+        if self.tail:
+            self.close_tail()
+        return join_batches(self.batches)
+
 
 class Publisher:
     """It stages consecutive publishes and appends them as one batch, since much of the cost is per batch.
@@ -52,8 +59,8 @@ class Publisher:
         self._context, self._writes = context, context.writes
         self._topics, self._idempotency, self._calls = topics, idempotency, calls
         self._staged: dict[Topic, _Staged] = {}
-        # By name, these are the topics that `extend` may take until the next flush. They have staged
-        # batches, and no limit but the disk's.
+        # By name, these are the topics that `extend` may take until the next flush. They were published to
+        # since the last one, and have no limit but the disk's.
         self.extendable_topics: dict[str | None, Topic] = {}
         self._staged_bytes = self._staged_fan_out = 0
         self._granted_bytes = 0  # Until the next flush, the disk has room for this many staged bytes.
@@ -118,23 +125,49 @@ class Publisher:
         fan_out = self._staged_fan_out + count * len(topic.queues)
         if staged_bytes > self._granted_bytes or fan_out > _STAGED_FAN_OUT:
             return 0
-        staged = self._staged[topic]
+        staged = self._staged.get(topic) or self._staged.setdefault(topic, _Staged(topic))
         self._staged_bytes, self._staged_fan_out, first = staged_bytes, fan_out, staged.next_offset
         staged.next_offset = first + count
         staged.tail += messages
         return first
 
-    def flush(self, sync_follows: bool = False) -> None:
-        """Append what is staged to its topics. `sync_follows` is as for `Topic.append`."""
+    def flush(self) -> None:
+        """Append what is staged to its topics."""
         self._granted_bytes = 0
+        self.extendable_topics.clear()
+        if self._writes.ahead:
+            self._writes.join_ahead()
         if self._staged:
-            staged, self._staged = self._staged, {}
-            self._staged_bytes = self._staged_fan_out = 0
+            for topic, staged in self._take_staged().items():
+                topic.append(staged.joined())
+
+    def has_staged(self) -> bool:
+        return bool(self._staged)
+
+    def write_ahead(self, least_effort: int) -> list[WrittenAhead]:
+        """Do as `flush` does, but write only the records of the batches that allow it and cost this much.
+
+        The commit must follow, and then `Topic.adopt`, before anything else looks at those topics. They stay
+        extendable, so that a busy publisher's next frame is spared the checks of its topic.
+        """
+        written = []
+        if self._staged:
+            self._granted_bytes -= self._staged_bytes
             self.extendable_topics.clear()
-            for topic, waiting in staged.items():
-                if waiting.tail:
-                    waiting.close_tail()
-                topic.append(join_batches(waiting.batches), sync_follows)
+            for topic, staged in self._take_staged().items():
+                if ahead := topic.write_ahead(batch := staged.joined(), least_effort):
+                    written.append(ahead)
+                    self.extendable_topics[topic.name] = topic
+                else:
+                    topic.append(batch)
+        if not written:
+            self._writes.join_ahead()
+        return written
+
+    def _take_staged(self) -> dict[Topic, _Staged]:
+        staged, self._staged = self._staged, {}
+        self._staged_bytes = self._staged_fan_out = 0
+        return staged
 
     def _largest_topic(self) -> str:
         sizes = {t.log.state.size_bytes + t.reserved_bytes: t for t in self._topics.loaded.values()}

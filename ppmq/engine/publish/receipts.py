@@ -55,17 +55,23 @@ class Receipts:
 
     def offsets(self, key: bytes) -> Sequence[int] | None:
         """Return the offsets that the frame with this receipt got, if it was stored."""
-        number = hash(key)
-        is_new = self._filter_has_all and _MARKS[number >> 56] & ~self._filter[number & _SLOT_MASK]
-        if is_new or not (stored := self._writes.get(key)):
+        if not (stored := self.find_or_expect(key)):
             return None
         return [offset for first, count in _decode(stored).runs for offset in range(first, first + count)]
 
-    def remember(self, key: bytes, runs: Runs, ttl_ns: int) -> None:
-        expires_ns = self._now_ns() + (ttl_ns if ttl_ns > GRACE_NS else GRACE_NS)
-        self._writes.put(key, _encode((expires_ns, runs)))
+    def find_or_expect(self, key: bytes) -> bytes | None:
+        """Return what is stored for a receipt. If it is new, add it to the filter, ready for `remember`."""
         number = hash(key)
-        self._filter[number & _SLOT_MASK] |= _MARKS[number >> 56]
+        bits, marks = self._filter[slot := number & _SLOT_MASK], _MARKS[number >> 56]
+        self._filter[slot] = bits | marks
+        if bits & marks != marks and self._filter_has_all:
+            return None
+        return self._writes.ahead.get(key) or self._writes.get(key)
+
+    def remember(self, key: bytes, runs: Runs, ttl_ns: int) -> None:
+        """Store a receipt. `offsets` or `find_or_expect` must have been called for it in this turn."""
+        expires_ns = self._now_ns() + (ttl_ns if ttl_ns > GRACE_NS else GRACE_NS)
+        self._writes.ahead[key] = _encode((expires_ns, runs))
         if self._next_filter is not None:
             _mark(self._next_filter, key)
         if expires_ns < self._next_expiry_ns:

@@ -12,7 +12,7 @@ from ppmq.engine.core.context import SLICE, Context, SlicedWork
 from ppmq.engine.core.scheduler import Timer
 from ppmq.engine.core.trash import Trash
 from ppmq.engine.core.ttl_store import TtlStore, ttl_key
-from ppmq.engine.log.batch import Batch, HistoryRetention, PublishOptions, make_batch
+from ppmq.engine.log.batch import KEY, Batch, HistoryRetention, PublishOptions, make_batch
 from ppmq.engine.log.record import decode_messages
 from ppmq.engine.publish.idempotency import Idempotency
 from ppmq.engine.publish.producer_groups import ProducerGroups
@@ -128,7 +128,7 @@ class Transactions:
             topic.name,
             len(batch.messages),
             batch.size_bytes,
-            not batch.fields,
+            not batch.fields & ~KEY,
             options.publisher,
             options.retention,
             options.idempotency_ttl_ns,

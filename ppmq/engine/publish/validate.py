@@ -3,10 +3,10 @@
 import binascii
 
 from ppmq.config.settings import TopicSettings
-from ppmq.engine.log.batch import CALL, Batch, delay_ns, expires_ns, priority_of
+from ppmq.engine.log.batch import CALL, PRIORITY, Batch, delay_ns, expires_ns, priority_of
 from ppmq.protocol.addresses import check_route_key
 from ppmq.protocol.errors import Code, Refused, quoted
-from ppmq.protocol.fast_frame import FAST_KEY_BYTES, FastMessage
+from ppmq.protocol.fast_frame import FAST_KEY_BYTES, are_fast
 from ppmq.protocol.frames import Message
 from ppmq.protocol.limits import CALL_BYTES, FRAME_CALLS, Limits
 
@@ -15,8 +15,8 @@ def check_messages(batch: Batch, topic: TopicSettings, limits: Limits) -> None:
     """Raise Refused for the first message that may not be published."""
     messages = batch.messages
     is_small = len(batch.encoded) <= limits.payload_bytes and limits.key_bytes >= FAST_KEY_BYTES
-    is_checked = is_small and messages and type(messages[0]) is FastMessage  # The decoder has checked those.
-    if is_checked and (not batch.fields or max(map(priority_of, messages)) < topic.priorities):
+    is_checked = is_small and messages and are_fast(messages)  # The decoder has checked those.
+    if is_checked and (not batch.fields & PRIORITY or max(map(priority_of, messages)) < topic.priorities):
         return
     # A character takes at most four bytes, so shorter texts need no measuring.
     long_key, long_payload, priorities = limits.key_bytes // 4, limits.payload_bytes // 4, topic.priorities

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 from msgspec import json
@@ -11,7 +10,7 @@ from msgspec import json
 from ppmq.engine.core import effort
 from ppmq.engine.core.bitmaps import BITS, PAGE, PAGE_BITS, lowest, members, single
 from ppmq.engine.core.context import SLICE
-from ppmq.engine.log.record import RECORD_BYTES, Record, by_record, keys_in, with_fields
+from ppmq.engine.log.record import RECORD_BYTES, Record, by_record, items_with, keys_in, with_fields
 from ppmq.engine.queue.in_flight import Consumer, InFlightBatch, Worker
 from ppmq.engine.queue.lane import Lane
 from ppmq.engine.queue.queue_state import EXPIRED
@@ -250,7 +249,8 @@ class QueueDispatcher:
                 return
             positions = members(waiting, base)
         if not (stored := stored & waiting):
-            keys, pieces = list[str](), []
+            keys: list[str] = []
+            pieces = []
             for record, inside in by_record(records, positions):
                 keys += record.keys_of(inside)
                 pieces.append(record.json_items(inside))
@@ -271,7 +271,8 @@ class QueueDispatcher:
 
     def _next_records(self, base: int, waiting: int, plain: int, room: int) -> list[Record]:
         """Load the records that the next `room` waiting messages need, while they are alike and small."""
-        records, size_bytes, log = list[Record](), 0, self._queue.log
+        records: list[Record] = []
+        size_bytes, log = 0, self._queue.log
         while plain and size_bytes < _BATCH_RECORDS_BYTES:
             before = BITS[bit := lowest(plain)] - 1
             if records and (waiting & before).bit_count() >= room:
@@ -298,7 +299,9 @@ class QueueDispatcher:
         """Gather the messages of the mask that precede the first one that needs a look of its own."""
         store, page, size_bytes = self._queue.store, positions[0] >> PAGE_BITS, delivery.size_bytes
         deduped, now_ns = records[0].deduped if records else None, self._queue.context.wall.now_ns()
-        lines, offsets, references = dict[int, bytes](), list(positions), dict[int, Reference]()
+        offsets = list(positions)
+        lines: dict[int, bytes] = {}  # The keys are indexes of `positions`.
+        references: dict[int, Reference] = {}
         for reference in store.metadata_of(members(stored, page << PAGE_BITS)):
             line, is_deduped = self._line(reference)
             may_expire = reference.expires_ns and (delivery.during_sync or reference.expires_ns <= now_ns)
@@ -308,13 +311,11 @@ class QueueDispatcher:
                 mask &= BITS[position % PAGE] - 1
                 positions, offsets = positions[:index], offsets[:index]
                 break
-            lines[position], offsets[index], references[reference.offset] = line, reference.offset, reference
+            lines[index], offsets[index], references[reference.offset] = line, reference.offset, reference
             deduped, size_bytes = is_deduped, size_bytes + len(line)
         if not mask:
             return None
-        for record, inside in by_record(records, [*filterfalse(lines.__contains__, positions)]):
-            lines.update(zip(inside, record.lines(inside), strict=True))
-        items, consumer = b",".join(map(lines.__getitem__, positions)), delivery.consumer
+        items, consumer = items_with(records, positions, lines), delivery.consumer
         keys = keys_in(items)
         return InFlightBatch(consumer, number, page, mask, offsets, keys, bool(deduped), references), items
 

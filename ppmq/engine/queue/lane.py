@@ -158,7 +158,8 @@ class Lane:
     def save(self) -> None:
         if not self._changed:
             return
-        pages, prefix, u64, saved = self._pages, self._prefix, keys.u64, dict[bytes, bytes | None]()
+        pages, prefix, u64 = self._pages, self._prefix, keys.u64
+        saved: dict[bytes, bytes | None] = {}
         for page in self._changed:
             if mask := pages[page]:
                 saved[prefix + u64(page)] = to_bytes(mask)

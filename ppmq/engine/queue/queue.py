@@ -20,7 +20,6 @@ from ppmq.engine.log.batch import (
     Appended,
     due_ns,
     expires_ns,
-    priority_of,
 )
 from ppmq.engine.log.log import Log
 from ppmq.engine.queue.dedupe.index_buffer import IndexBudget, IndexBuffer
@@ -155,7 +154,8 @@ class Queue:
 
     def enqueue_effort(self, count: int, fields: int, deduped: bool) -> int:
         """Estimate what it costs to enqueue this many messages, which have these fields."""
-        if self._needs_one_by_one(count, fields, deduped):
+        limit = self._drop_limit(count) if self.topic_settings.max_queued else 0
+        if self._needs_one_by_one(fields, deduped, limit):
             each = effort.TIMED_MESSAGE
         elif deduped:
             each = effort.KEYED_MESSAGE
@@ -165,32 +165,32 @@ class Queue:
             each += effort.GROUPED_MESSAGE + effort.KEYED_MESSAGE * bool(fields & PRIORITY)
         if "#" not in self.routes:
             each += effort.ORDERED_MESSAGE * (1 + len(self.routes))
-        pages = (1 + count // PAGE) * (4 if self._drop_limit(count) else 1)
+        pages = (1 + count // PAGE) * (4 if limit else 1)
         return effort.QUEUE_PAGE * pages + each * count
 
-    def is_enqueue_repeatable(self, new: Appended) -> bool:
-        """Say whether a restart would enqueue these messages as `enqueue` does now.
+    def is_enqueue_repeatable(self, fields: int, deduped: bool) -> bool:
+        """Say whether a restart would enqueue messages with these fields as `enqueue` does now.
 
         It knows only their record's time, from which a delay would count. It does not know since when a queue
         is an orphan or has Expire, or what was in flight. So it would forget that a worker keeps a replaced
         job, and give the new version the old one's place in its group.
         """
-        if self.orphaned or new.fields & DELAY or self.subscriber.delay_ns:
+        if self.orphaned or fields & DELAY or self.subscriber.delay_ns:
             return False
-        if new.fields & EXPIRES and not self.topic_settings.expire:
+        if fields & EXPIRES and not self.topic_settings.expire:
             return False
-        if not new.deduped:
+        if not deduped:
             return True
         has_in_flight = any(lane.reserved_count for _, lane in self.store.ready_lanes)
-        return not (self.kept.has_keepers() or (has_in_flight and new.fields & ORDER_KEY))
+        return not (self.kept.has_keepers() or (has_in_flight and fields & ORDER_KEY))
 
     def enqueue(self, new: Appended) -> None:
         """Take what is routed here, of messages that the log has appended."""
         store, count = self.store, len(new.messages)
-        limit = self._drop_limit(count)
+        limit = self._drop_limit(count) if self.topic_settings.max_queued else 0
         if new.deduped:  # A holding queue, which has no name, is loaded in the midst of a turn.
             self._index_buffer.expect(new, may_buffer=new.few_queues and bool(self.subscriber.name))
-        if self._needs_one_by_one(count, new.fields, new.deduped):
+        if self._needs_one_by_one(new.fields, new.deduped, limit):
             for offset, message in zip(*self._wanted(new.first, new.messages, new.deduped), strict=True):
                 allowed = limit and max(limit, store.size())
                 self._enqueue_one(offset, message, new)
@@ -214,11 +214,11 @@ class Queue:
         is_near = limit and self.topic_settings.when_full == "drop" and self.store.size() + count > limit
         return limit if limit and is_near else 0
 
-    def _needs_one_by_one(self, count: int, fields: int, deduped: bool) -> bool:
+    def _needs_one_by_one(self, fields: int, deduped: bool, drop_limit: int) -> bool:
         """Say whether the messages need metadata, or whether what is dropped depends on their order."""
         if fields & DELAY or self.subscriber.delay_ns or (fields & EXPIRES and self.topic_settings.expire):
             return True
-        if not self._drop_limit(count):
+        if not drop_limit:
             return False
         return bool(
             deduped or fields & ORDER_KEY or self.store.with_metadata.count or self.store.count(DELAYED)
@@ -268,7 +268,7 @@ class Queue:
     ) -> None:
         """Add messages of one page to their lanes and groups, but for some repeats that have no group."""
         base, masks = page << PAGE_BITS, defaultdict[int, int](int)  # The keys are priorities.
-        priorities = list(map(priority_of, messages))
+        priorities = [message.priority for message in messages]
         if isinstance(offsets, range) and len(offsets) > 8 * (1 + max(priorities, default=0)):
             masks.update(masks_by_value(bytes(priorities), offsets[0]))  # With so few, this is quicker.
         else:
@@ -328,7 +328,7 @@ class Queue:
             whole, rest = self.in_flight.remove_whole(acks, consumer)
             for sent in whole:
                 if sent.deduped:
-                    store.index.remove(sent.keys)
+                    store.index.remove_at(sent.page, sent.mask, sent.keys)
                 store.ack(sent.lane, sent.page, sent.mask, sent.references.values())
         for sent, offsets in self.find_in_flight(rest, access).items() if rest else ():
             if consumer and sent.consumer is not consumer:
@@ -359,9 +359,9 @@ class Queue:
         store.state.acked += len(offsets) - len(live)
         store.mark_dirty()
         if live:
-            if sent.deduped:
-                store.index.remove(map(sent.unsettled.__getitem__, live))
             references = [sent.references[offset] for offset in live if offset in sent.references]
-            positions = [*(live - sent.references.keys()), *(each.position for each in references)]
-            store.ack(sent.lane, sent.page, mask_of(positions), references)
+            mask = mask_of([*(live - sent.references.keys()), *(each.position for each in references)])
+            if sent.deduped:
+                store.index.remove_at(sent.page, mask, map(sent.unsettled.__getitem__, live))
+            store.ack(sent.lane, sent.page, mask, references)
         self.in_flight.remove(sent, offsets)

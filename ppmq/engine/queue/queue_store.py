@@ -156,8 +156,7 @@ class QueueStore:
 
     def metadata_of(self, positions: Sequence[int]) -> Iterator[Reference]:
         stored_keys = [self._metadata_key + keys.u64(position) for position in positions]
-        self._writes.prefetch(stored_keys)
-        return map(_decode_reference, map(self._writes.get, stored_keys))  # type: ignore[arg-type]
+        return map(_decode_reference, self._writes.get_many(stored_keys))  # type: ignore[arg-type]
 
     def reference(self, lane: int, position: int) -> Reference:
         """Return the reference at a position of a lane, and prefetch those that a walk will need next."""
@@ -223,7 +222,7 @@ class QueueStore:
         prefix, with_metadata, u64 = self._metadata_key, self.with_metadata, keys.u64
         writes: dict[bytes, bytes | None] = {prefix + u64(new.position): _encode(new) for new in in_place}
         with_metadata.include([new.position for new in in_place])
-        self.replacements.note(in_place, self.index.buffered)
+        self.replacements.note(in_place, self.index.table.positions)
         entering: dict[int, int] = defaultdict(int)  # The keys are lanes.
         for position, lane, has_metadata, offset, new_lane in promoted:
             page, bit = position >> PAGE_BITS, BITS[position % PAGE]

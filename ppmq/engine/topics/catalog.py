@@ -60,6 +60,8 @@ class Catalog:
         for topic in list(self.topics.loaded.values()):
             if topic.log.state.fan_out:
                 self._resume_fan_out(topic)
+            elif topic.has_subscribers() and topic.log.next_ahead():
+                self._redo(topic)
         self._follow_topics(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -156,23 +158,30 @@ class Catalog:
     def _resume_fan_out(self, topic: Topic) -> None:
         """Finish a fan-out that a stop has interrupted, unless it is long and can go on in the background.
 
-        It must end by the stored routes, so before an edited file applies. Likewise, a limit that is new in
-        the file must not drop messages that were in their queues before the stop.
+        It must end by the stored routes, so before an edited file applies.
         """
         entries = [self.entries[queue] for name, queue in topic.queues.items() if name != HOLDING]
         is_long = topic.unqueued_count() * len(entries) * effort.KEYED_MESSAGE > 2 * effort.TURN
-        settings, is_redo = topic.settings, topic.log.state.is_redo
-        if is_long and not is_redo and self._has_same_routes(topic, entries):
-            return
-        if is_redo:
-            topic.settings = structs.replace(settings, max_queued=None, max_bytes=None)
-        for entry in entries:
-            queue = topic.queues[entry.subscriber]
-            queue.routes = (*entry.file_routes, *(entry.routes or ()))
-            queue.subscriber = self.subscribers.get(entry.subscriber, queue.subscriber)
-            queue.topic_settings = topic.settings
-        topic.sliced_fan_out.finish()
-        topic.settings = settings
+        if not (is_long and self._has_same_routes(topic, entries)):
+            self._restore_routes(topic)
+            topic.sliced_fan_out.finish()
+
+    def _redo(self, topic: Topic) -> None:
+        """Adopt what was written ahead, by the settings that allowed that, whatever the file says now."""
+        self._restore_routes(topic)
+        for queue in topic.queues.values():
+            queue.topic_settings = structs.replace(topic.settings, max_queued=None, expire=True)
+            queue.subscriber = structs.replace(queue.subscriber, delay_ns=0)
+        topic.redo()
+
+    def _restore_routes(self, topic: Topic) -> None:
+        """Let a topic's queues take messages by their stored routes, until the file is followed."""
+        for name, queue in topic.queues.items():
+            if name != HOLDING:
+                entry = self.entries[queue]
+                queue.routes = (*entry.file_routes, *(entry.routes or ()))
+                queue.subscriber = self.subscribers.get(name, queue.subscriber)
+                queue.topic_settings = topic.settings
 
     def _has_same_routes(self, topic: Topic, entries: list[QueueEntry]) -> bool:
         in_file = self.topics.in_file.get(topic.name)

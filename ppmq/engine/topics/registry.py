@@ -157,6 +157,9 @@ class TopicRegistry:
         for owner_id in filter(None, (entry.id, entry.holding_queue_id)):
             self._trash.add(owner_id)
 
+    def has_too_many_loaded(self) -> bool:
+        return len(self._recent) > _CACHED_TOPICS
+
     def evict_idle(self) -> None:
         """Unload the topics that were used longest ago. Call this only right after a commit."""
         while len(self._recent) > _CACHED_TOPICS:
@@ -193,6 +196,9 @@ class TopicRegistry:
         topic = self.loaded[name] = Topic(self._services, entry.id, name)
         if entry.holding_queue_id:
             topic.set_queue(HOLDING, topic.open_queue(entry.holding_queue_id, HOLDING))
+            # If anything was written ahead, the holding queue was the topic's only one, and so takes it all.
+            with self._writes.lazy:
+                topic.redo()
         self._apply_settings(topic)
         return topic
 

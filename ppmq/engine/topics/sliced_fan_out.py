@@ -1,11 +1,10 @@
-"""Hands a log's messages to its queues later: while their commit syncs, or over several turns.
+"""Hands a log's messages to its queues over several turns, where one turn could not afford that.
 
 The log then has the messages, durably, and its state says how far the queues have got. So the work resumes
 after a crash. Later messages wait behind them, which keeps the order.
 """
 
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
 from operator import attrgetter
 
 from ppmq.engine.core import effort
@@ -30,8 +29,7 @@ class SlicedFanOut:
     ) -> None:
         """`queues` is a live view of the topic's queues. `on_enqueued` is told each record's size."""
         self._context, self._log, self._queues, self._on_enqueued = context, log, queues, on_enqueued
-        # `finish` uses up this same generator. One left in the background would take the next batch that
-        # waits for a sync, and that would be enqueued twice.
+        # `finish` uses up this same generator, so that none is left in the background beside a later one.
         self._work: SlicedWork = iter(())
         if log.state.fan_out:
             self._run_from(*log.state.fan_out)
@@ -39,17 +37,7 @@ class SlicedFanOut:
     def start(self, first: int) -> None:
         """Take over every message from this offset on, until the queues have caught up with the log."""
         if not self._log.state.fan_out:
-            self._log.state.is_redo = False
             self._run_from(first, 0)
-
-    def run_during_sync(self, new: Appended) -> None:
-        """Enqueue the log's latest messages while this turn's commit syncs.
-
-        The queues must have all earlier ones, and the caller has counted the effort.
-        """
-        self._advance(new.first, 0)
-        self._log.state.is_redo = True
-        self._context.during_sync.append(partial(self._enqueue_latest, new))
 
     def finish(self) -> None:
         """Do all that is left at once. Each turn's worth is committed, so that memory stays bounded."""
@@ -58,17 +46,6 @@ class SlicedFanOut:
             context.writes.commit()
             context.page_caches.trim()
             context.effort = 0
-
-    def _enqueue_latest(self, new: Appended) -> None:
-        if self._log.closed:
-            return
-        for queue in self._queues:
-            if queue.routes:
-                queue.enqueue(new)
-        self._log.state.is_redo = False
-        self._advance(new.first + len(new.messages), 0)
-        if self._log.state.fan_out:  # A timer has published more meanwhile.
-            self._run_from(*self._log.state.fan_out)
 
     def _run_from(self, offset: int, queue_id: int) -> None:
         self._advance(offset, queue_id)
@@ -81,6 +58,7 @@ class SlicedFanOut:
         log.state.fan_out = (offset, queue_id) if offset <= log.state.last_offset else None
         log.set_watermark(self, offset if log.state.fan_out else None)
         log.mark_dirty()
+        self._context.writes.must_be_whole = True  # A start redoes nothing behind an unfinished fan-out.
 
     def _run(self) -> SlicedWork:
         log, context = self._log, self._context

@@ -6,11 +6,12 @@ from ppmq.config.settings import SubscriberSettings, TopicSettings
 from ppmq.engine.core import effort, keys
 from ppmq.engine.core.context import Context
 from ppmq.engine.core.scheduler import Timer
-from ppmq.engine.log.batch import CALL, RETAIN, Appended, Batch, HistoryRetention
+from ppmq.engine.log.batch import CALL, EXPIRES, ORDER_KEY, RETAIN, Appended, Batch, HistoryRetention
 from ppmq.engine.log.cursors import Cursors
+from ppmq.engine.log.encoding import whole_record
 from ppmq.engine.log.history import History
 from ppmq.engine.log.log import Log
-from ppmq.engine.log.record import RecordCache
+from ppmq.engine.log.record import Record, RecordCache
 from ppmq.engine.queue.queue import Queue, QueueServices
 from ppmq.engine.queue.reference import DEAD
 from ppmq.engine.topics.observer import TopicObserver
@@ -33,6 +34,15 @@ class TopicServices(Struct, frozen=True):
     observers: list[TopicObserver]
 
 
+class WrittenAhead(Struct, gc=False):
+    """A batch whose records are in the coming commit, and which its log and queues have yet to take."""
+
+    topic: "Topic"
+    records: list[Record]
+    new: Appended
+    effort: int
+
+
 class Topic:
     def __init__(self, services: TopicServices, topic_id: int, name: str) -> None:
         self._services, context = services, services.context
@@ -51,6 +61,7 @@ class Topic:
         self.reserved_bytes = 0
         self.sliced_fan_out = SlicedFanOut(context, self.log, self.queues.values(), self._trim)
         self.trimmer: Trimmer | None = None
+        self._is_ahead = False  # `write_ahead` has been called, and `adopt` has not.
         self.configure(None)
 
     def configure(self, settings: TopicSettings | None) -> None:
@@ -76,32 +87,72 @@ class Topic:
     def has_subscribers(self) -> bool:
         return len(self.queues) > (HOLDING in self.queues) or bool(self.deleting_queues)
 
-    def append(self, batch: Batch, sync_follows: bool) -> None:
-        """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this.
-
-        `sync_follows` says that no other frame comes before this turn's sync, so that the queues may take
-        the batch during that sync.
-        """
-        settings, state, observers = self.settings, self.log.state, self._services.observers
-        first, full_form = state.last_offset + 1, False
-        for observer in observers:
-            full_form |= observer.needs_lines(self.name)
-        # Nothing can replace a call that has no Key, so such calls are spared the dedupe index.
-        deduped = settings.dedupe and not (batch.fields & CALL and all(map(_is_keyless_call, batch.messages)))
-        lines = self.log.append(batch, deduped, full_form)
+    def append(self, batch: Batch) -> None:
+        """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this."""
+        settings, state, context = self.settings, self.log.state, self._services.context
+        queues, deduped, cost = self._plan(batch)
+        whole = self._encode(batch, deduped)
+        first, lines = whole.first, whole.stored if isinstance(whole.keys, list) else b""
+        self.log.append(whole)
         if self._retention or (state.history_from and not self.orphaned):
             self.history.extend(first, batch.options.retention or self._retention)
-        self._fan_out(batch, first, deduped, sync_follows)
-        for observer in observers:
+        if state.fan_out or (queues and not self._can_afford(cost)):
+            self.sliced_fan_out.start(first)
+        else:
+            context.effort += cost
+            new = Appended.of_batch(batch, whole, len(queues))
+            for queue in queues:
+                queue.enqueue(new)
+        for observer in self._services.observers:
             observer.published(settings, state.epoch, first, batch, lines)
         if batch.fields & RETAIN:
             self.retained.update(batch, lines, settings.expire)
         if settings.max_bytes:
             self._trim(batch.size_bytes)
 
+    def write_ahead(self, batch: Batch, least_effort: int) -> WrittenAhead | None:
+        """Do the part of `append` that must precede the commit, if a start could redo the rest from that.
+
+        Otherwise, or if the rest costs less than `least_effort`, change nothing and return None.
+        """
+        if not self._is_redoable(batch.fields):
+            return None
+        context, (queues, deduped, cost) = self._services.context, self._plan(batch)
+        if not queues or cost < least_effort or not self._can_afford(cost):
+            return None
+        for queue in self.queues.values():
+            if not queue.is_enqueue_repeatable(batch.fields, deduped):
+                return None
+            if batch.fields & ORDER_KEY or (deduped and queue.groups.exist()):
+                context.writes.sync_all()  # The order of a group depends on the acks that still wait.
+        context.effort += cost
+        whole = self._encode(batch, deduped)
+        self._is_ahead = True
+        lines = whole.stored if isinstance(whole.keys, list) else b""
+        for observer in self._services.observers:
+            observer.published(self.settings, self.log.state.epoch, whole.first, batch, lines)
+        new = Appended.of_batch(batch, whole, len(queues))
+        return WrittenAhead(self, self.log.write_ahead(whole), new, cost)
+
+    def adopt(self, records: list[Record], new: Appended) -> None:
+        """Have the log and the queues take messages that were written ahead."""
+        self._is_ahead = False
+        for record in records:
+            self.log.adopt(record)
+        for queue in self.queues.values():
+            if queue.routes:
+                queue.enqueue(new)
+
+    def redo(self) -> None:
+        """Adopt all that was written ahead before a stop. The queues must have their stored routes."""
+        queue_count = sum(bool(queue.routes) for queue in self.queues.values())
+        while record := self.log.next_ahead():
+            self.adopt([record], Appended.of_record(record, record.first, queue_count))
+
     def is_behind(self) -> bool:
-        """Say whether earlier publishes have left work to later turns. More of them should wait."""
-        return self.log.state.fan_out is not None or (self.trimmer is not None and self.trimmer.is_running)
+        """Say whether earlier publishes have left work for later. More of them should wait."""
+        is_trimming = self.trimmer is not None and self.trimmer.is_running
+        return self.log.state.fan_out is not None or is_trimming or self._is_ahead
 
     def unqueued_count(self) -> int:
         """Count the messages that are in the log, and not yet in every queue."""
@@ -153,33 +204,41 @@ class Topic:
             timers.append(holding.store.timers.timer)
         return timers
 
-    def _fan_out(self, batch: Batch, first: int, deduped: bool, sync_follows: bool) -> None:
-        """Hand the batch to the queues in this turn, if it can afford that, or else over the next ones."""
-        context, count = self._services.context, len(batch.messages)
-        queues, cost = [queue for queue in self.queues.values() if queue.routes], 0
-        for queue in queues:
-            cost += queue.enqueue_effort(count, batch.fields, deduped)
-        if self.log.state.fan_out or (queues and context.effort + cost > context.effort_limit + effort.TURN):
-            self.sliced_fan_out.start(first)
-            return
-        context.effort += cost
-        size_bytes = len(batch.encoded)
-        new = Appended(first, batch.messages, batch.fields, deduped, self._now_ns(), size_bytes, len(queues))
-        if sync_follows and cost >= effort.DURING_SYNC and self._may_enqueue_lazily(new):
-            self.sliced_fan_out.run_during_sync(new)
-            return
-        for queue in queues:
-            queue.enqueue(new)
+    def _plan(self, batch: Batch) -> tuple[list[Queue], bool, int]:
+        """Return the queues that take a batch, whether it is deduped, and the effort of enqueuing it."""
+        queues, cost, count, fields = [], 0, len(batch.messages), batch.fields
+        # Nothing can replace a call that has no Key, so such calls are spared the dedupe index.
+        deduped = self.settings.dedupe and not (fields & CALL and all(map(_is_keyless_call, batch.messages)))
+        for queue in self.queues.values():
+            if queue.routes:
+                queues.append(queue)
+                cost += queue.enqueue_effort(count, fields, deduped)
+        return queues, deduped, cost
 
-    def _may_enqueue_lazily(self, new: Appended) -> bool:
-        """Say whether a restart could enqueue from the log with the same outcome, and nobody be misled.
+    def _can_afford(self, cost: int) -> bool:
+        context = self._services.context
+        return context.effort + cost <= context.effort_limit + effort.TURN
+
+    def _encode(self, batch: Batch, deduped: bool) -> Record:
+        assert not self._is_ahead, "a batch came before the last one was adopted, and would reuse its offsets"
+        state, full_form = self.log.state, False
+        for observer in self._services.observers:
+            full_form |= observer.needs_lines(self.name)
+        return whole_record(batch, state.epoch, state.last_offset + 1, self._now_ns(), deduped, full_form)
+
+    def _is_redoable(self, fields: int) -> bool:
+        """Say whether a start could take such a batch from its records with the same outcome.
 
         Calls that end and messages that a limit drops are reported to others, so they must be stored first.
+        A history's bounds may have been edited by then.
         """
-        is_limited = self.settings.max_queued or self.settings.max_bytes
-        if is_limited or self.log.state.has_calls or HOLDING in self.queues:
+        settings, state = self.settings, self.log.state
+        if state.fan_out or state.has_calls or settings.max_queued or settings.max_bytes or self.orphaned:
             return False
-        return all(queue.is_enqueue_repeatable(new) for queue in self.queues.values())
+        if fields & RETAIN or self._retention or state.history_from:
+            return False
+        # A topic without subscribers is redone when it is next loaded, which no timer on disk would cause.
+        return HOLDING not in self.queues or (len(self.queues) == 1 and not fields & EXPIRES)
 
     def _trim(self, incoming_bytes: int) -> None:
         if self.settings.max_bytes and self.settings.when_full == "drop":

@@ -9,7 +9,8 @@ from threading import Event, Thread
 
 import plyvel
 
-FIRST_KEY, LAST_KEY = b"\0", b"\xff" * 8
+from ppmq.storage.leveldb.database import FIRST_KEY, LAST_KEY
+
 SLICE_BYTES = 8 << 20
 
 # This matches a table's size and its first key.
@@ -20,20 +21,21 @@ _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 class Compaction(Thread):
     """Works in slices, so that it needs little room, stops promptly, and lets LevelDB serve writes."""
 
-    def __init__(self, db: plyvel.DB, garbage_bytes: int) -> None:
+    def __init__(self, dbs: list[plyvel.DB], garbage_bytes: int) -> None:
         super().__init__(name="ppmq-compaction", daemon=True)
         self.garbage_bytes = garbage_bytes
-        self._db = db
+        self._dbs = dbs
         self._stopping = Event()
 
     def run(self) -> None:
-        # LevelDB leaves out of a compaction the table that it first makes of its write buffer. So this call
-        # only makes that table.
-        self._db.compact_range(start=LAST_KEY, stop=LAST_KEY)
-        for start, stop in pairwise(self._bounds()):
-            if self._stopping.is_set():
-                return
-            self._db.compact_range(start=start, stop=stop)
+        for db in self._dbs:
+            # LevelDB leaves out of a compaction the table that it first makes of its write buffer. So this
+            # call only makes that table.
+            db.compact_range(start=LAST_KEY, stop=LAST_KEY)
+            for start, stop in pairwise(_bounds(db)):
+                if self._stopping.is_set():
+                    return
+                db.compact_range(start=start, stop=stop)
 
     def stop(self) -> None:
         """Stop after the current slice, and wait.
@@ -43,16 +45,17 @@ class Compaction(Thread):
         self._stopping.set()
         self.join()
 
-    def _bounds(self) -> list[bytes]:
-        tables = sorted(
-            (_ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), key), int(size))
-            for size, key in _TABLE.findall(self._db.get_property(b"leveldb.sstables"))
-        )
-        bounds = [FIRST_KEY]
-        slice_bytes = 0
-        for key, size in tables:
-            if slice_bytes >= SLICE_BYTES:
-                bounds.append(key)
-                slice_bytes = 0
-            slice_bytes += size
-        return [*bounds, LAST_KEY]
+
+def _bounds(db: plyvel.DB) -> list[bytes]:
+    tables = sorted(
+        (_ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), key), int(size))
+        for size, key in _TABLE.findall(db.get_property(b"leveldb.sstables"))
+    )
+    bounds = [FIRST_KEY]
+    slice_bytes = 0
+    for key, size in tables:
+        if slice_bytes >= SLICE_BYTES:
+            bounds.append(key)
+            slice_bytes = 0
+        slice_bytes += size
+    return [*bounds, LAST_KEY]

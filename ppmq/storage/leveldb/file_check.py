@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
-CHECKED_TABLE_BYTES = 32 << 20  # This bounds the start-up time. Older tables are checked as they are read.
-
 BLOCK_BYTES = 32768
 HEADER = Struct("<IHB")
 FULL, FIRST, MIDDLE, LAST = 1, 2, 3, 4
@@ -72,12 +70,15 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(manifest, manifest_bytes, first_log, tables, just_dropped)
 
 
-def inspect(folder: Path, last_log: int, last_log_bytes: int, thorough: bool = False) -> Leftovers:
-    """Raise Damage unless all is there, up to that point in that log. With `thorough`, read every table."""
+def inspect(folder: Path, last_log: int, last_log_bytes: int, checked_bytes: int | None) -> Leftovers:
+    """Raise Damage unless all is there, up to that point in that log.
+
+    The newest `checked_bytes` of tables are read, or with None all of them.
+    """
     manifest, manifest_bytes, first_log, tables, just_dropped = read_manifest(folder)
     if not (folder / log_name(first_log)).exists():
         raise Damage(f"{log_name(first_log)} is missing, or {manifest.name} has lost its end")
-    _check_tables(folder, tables, manifest, sum(tables.values()) if thorough else CHECKED_TABLE_BYTES)
+    _check_tables(folder, tables, manifest, sum(tables.values()) if checked_bytes is None else checked_bytes)
 
     logs = {number for number in file_numbers(folder, ".log") if number >= first_log}
     if last_log >= first_log and last_log_bytes:

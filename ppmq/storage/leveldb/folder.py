@@ -7,19 +7,17 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from struct import Struct
-
-import plyvel
 
 from ppmq.protocol.errors import quoted
 from ppmq.storage.interface import SALVAGE, StoreUnusable
 from ppmq.storage.leveldb import journal
-from ppmq.storage.leveldb.file_check import Damage, Leftovers, file_numbers, inspect, log_name, sync
+from ppmq.storage.leveldb.database import Database, create_empty
+from ppmq.storage.leveldb.file_check import Damage, Leftovers, sync
 
 # Raise this with the engine's format, so that an older program refuses the store unopened.
 FORMAT_VERSION = 2
+CHECKED_BYTES = 32 << 20  # A start checks this much of tables. Older ones are checked as they are read.
 
-_POSITION = Struct(">QQ")  # A position is a log's number and its length.
 
 log = logging.getLogger("ppmq")
 
@@ -29,12 +27,9 @@ class Folder:
 
     def __init__(self, data_path: Path, read_only: bool = False) -> None:
         self.path = data_path / "ppmq-store"
-        self.leveldb = self.path / "leveldb"
-        self.log_bytes = 0
+        self.main = Database(self.path / "leveldb", self.path / "last-write")
+        self.records = Database(self.path / "records", self.path / "last-record-write")
         self._version = FORMAT_VERSION
-        self._log_number = 0
-        self._log_path = ""
-        self._position_fd: int | None = None
         if not read_only:
             _make_lasting(data_path, 0o700)
         elif not os.path.lexists(self.path):
@@ -57,7 +52,10 @@ class Folder:
             f"{SALVAGE}, or restore a backup"
         )
 
-    def inspect(self, thorough: bool = False) -> Leftovers:
+    def databases(self) -> list[Database]:
+        return [self.main, self.records] if self.records.was_created() else [self.main]
+
+    def inspect(self, thorough: bool = False) -> list[Leftovers]:
         """Refuse a store that is damaged or too new."""
         try:
             if (version := self.read_format()) > FORMAT_VERSION:
@@ -66,7 +64,8 @@ class Folder:
                     f"{FORMAT_VERSION}. It was left as it is. Run a newer ppmq"
                 )
             journal.check(self.path)
-            return inspect(self.leveldb, *self.last_write(), thorough)
+            databases = self.databases()
+            return [each.inspect(None if thorough else CHECKED_BYTES // len(databases)) for each in databases]
         except Damage as damage:
             raise self.damaged(damage) from None
 
@@ -79,22 +78,16 @@ class Folder:
             raise Damage("its file `format` is corrupt") from None
         return self._version
 
-    def last_write(self) -> tuple[int, int]:
-        """Return the number and the length of the log in which the synced writes were last seen to end."""
-        position = bytes(_POSITION.size)
-        with suppress(FileNotFoundError):
-            position = (self.path / "last-write").read_bytes() or position
-        if len(position) != _POSITION.size:
-            raise Damage("last-write is corrupt")
-        return _POSITION.unpack(position)
-
     def check(self) -> None:
         """Inspect the store, and clear its leftovers."""
-        leftovers = self.inspect()
-        for path, whole_bytes in leftovers.torn.items():
-            os.truncate(path, whole_bytes)
-        for path in leftovers.unused:  # LevelDB would delete these only after it has found room to open.
-            path.unlink()
+        for leftovers in self.inspect():
+            for path, whole_bytes in leftovers.torn.items():
+                os.truncate(path, whole_bytes)
+            for path in leftovers.unused:  # LevelDB would delete these only after it has found room to open.
+                path.unlink()
+
+    def has_current_format(self) -> bool:
+        return self._version == FORMAT_VERSION
 
     def mark_format(self) -> None:
         """Raise the version in the file `format`. It is written in place, which a full disk allows."""
@@ -108,40 +101,7 @@ class Folder:
                     raise
             self._version = FORMAT_VERSION
 
-    def note_opened(self) -> None:
-        (self.leveldb / "LOG.old").unlink(missing_ok=True)
-        if self._position_fd is None:
-            self._position_fd = os.open(self.path / "last-write", os.O_WRONLY | os.O_CREAT, 0o600)
-        self._log_path = ""
-        self.note_written()
-
-    def note_written(self) -> bool:
-        """Record where the synced writes end, and return whether LevelDB has begun a new log.
-
-        The record needs no sync: one that is out of date only makes the next check less strict.
-        """
-        assert self._position_fd is not None
-        length = _length(self._log_path)
-        switched = length <= self.log_bytes
-        if switched:
-            sync(self.leveldb)  # LevelDB syncs a new log, but not its name.
-            self._log_number = file_numbers(self.leveldb, ".log")[-1]
-            self._log_path = f"{self.leveldb}/{log_name(self._log_number)}"
-            length = _length(self._log_path)
-        self.log_bytes = length
-        os.pwrite(self._position_fd, _POSITION.pack(self._log_number, length), 0)
-        return switched
-
-    def measure(self) -> tuple[int, int]:
-        """Return the size of LevelDB's logs, and of its manifest and LOG, which grow until a reopen."""
-        names = [name for name in os.listdir(self.leveldb) if not name.endswith(".ldb")]
-        lengths = {name: _length(f"{self.leveldb}/{name}") for name in names}
-        logs_bytes = sum(length for name, length in lengths.items() if name.endswith(".log"))
-        return logs_bytes, sum(lengths.values()) - logs_bytes
-
     def close(self) -> None:
-        if self._position_fd is not None:
-            os.close(self._position_fd)
         self._locked.close()
         os.close(self.fd)
 
@@ -159,7 +119,7 @@ class Folder:
             file = self._locked.enter_context((self.path / "format").open("rb" if read_only else "r+b"))
             self._lock(file.fileno(), fcntl.LOCK_SH if read_only else fcntl.LOCK_EX)
         # A daemon that knows only format 1 holds no lock on a file but LevelDB's, so that one is tried too.
-        with suppress(FileNotFoundError, NotADirectoryError), (self.leveldb / "LOCK").open("rb") as probe:
+        with suppress(FileNotFoundError, NotADirectoryError), (self.main.path / "LOCK").open("rb") as probe:
             self._lock(probe.fileno(), fcntl.LOCK_SH, fcntl.lockf)
 
     def _create(self) -> bool:
@@ -175,23 +135,14 @@ class Folder:
             self._locked.close()
             shutil.rmtree(draft, ignore_errors=True)
             return False
-        if (draft / "leveldb").exists():
-            shutil.rmtree(draft / "leveldb")
         file.truncate(0)
         file.write(b"%d\n" % FORMAT_VERSION)
-        plyvel.DB(os.fsencode(draft / "leveldb"), create_if_missing=True).close()
-        for path in [*draft.rglob("*"), draft]:
+        create_empty(draft / self.main.path.name)
+        for path in (draft / "format", draft):
             sync(path)
         draft.rename(self.path)
         os.fsync(self.fd)
         return True
-
-
-def _length(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except FileNotFoundError:  # LevelDB deletes files in the background.
-        return 0
 
 
 def _make_lasting(folder: Path, mode: int) -> None:

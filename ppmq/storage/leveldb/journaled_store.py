@@ -7,7 +7,7 @@ of the journal is full, its checkpoint runs in the background while the other ha
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -58,6 +58,9 @@ class JournaledStore:
         if key in self._recent:
             return self._recent[key]
         return self._older[key] if key in self._older else self._level.get(key)
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return self._recent.get_many(keys, partial(self._older.get_many, below=self._level.get_many))
 
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Pair]:
         recent, stop = self._recent.head(start, stop, limit)

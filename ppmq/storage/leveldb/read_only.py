@@ -22,19 +22,24 @@ def open_read_only(data_path: Path) -> Iterator[Reader]:
     with ExitStack() as held:
         try:
             folder = held.enter_context(closing(Folder(data_path, read_only=True)))
-            unused = set(folder.inspect(thorough=True).unused)
+            unused = {path for leftovers in folder.inspect(thorough=True) for path in leftovers.unused}
             temporary = Path(held.enter_context(TemporaryDirectory(prefix="ppmq-")))
-            copy = temporary / folder.leveldb.relative_to(data_path)
-            copy.mkdir(parents=True)
+            copy = temporary / folder.path.name
+            for database in folder.databases():
+                _copy_database(database.path, copy / database.path.name, unused)
             for path in (folder.path / "format", *folder.path.glob(journal.NAME)):
-                shutil.copyfile(path, copy.parent / path.name)
-            for path in set(folder.leveldb.iterdir()) - unused:
-                if path.suffix == ".ldb":
-                    (copy / path.name).symlink_to(path.absolute())
-                elif path.suffix == ".log" or path.name.startswith(("CURRENT", "MANIFEST")):
-                    shutil.copyfile(path, copy / path.name)
+                shutil.copyfile(path, copy / path.name)
         except OSError as fault:
             raise StoreUnusable(f"cannot read the store in {data_path}: {fault}") from fault
         # With this limit the copy counts as full, and so it allocates no reserve.
         level = LevelStore(temporary, max_bytes=0)
         yield held.enter_context(closing(JournaledStore(level)))
+
+
+def _copy_database(folder: Path, copy: Path, unused: set[Path]) -> None:
+    copy.mkdir(parents=True)
+    for path in set(folder.iterdir()) - unused:
+        if path.suffix == ".ldb":
+            (copy / path.name).symlink_to(path.absolute())
+        elif path.suffix == ".log" or path.name.startswith(("CURRENT", "MANIFEST")):
+            shutil.copyfile(path, copy / path.name)

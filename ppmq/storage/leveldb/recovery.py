@@ -10,56 +10,92 @@ from pathlib import Path
 
 from msgspec import DecodeError, msgpack
 
+from ppmq.storage.chunks import END
 from ppmq.storage.leveldb import damaged_log, damaged_table, file_check, journal
+from ppmq.storage.leveldb.database import Database
 from ppmq.storage.leveldb.file_check import FULL, LAST, Damage, file_numbers, log_name, table_name
 from ppmq.storage.leveldb.folder import Folder
 from ppmq.storage.leveldb.journaled_store import GENERATION_KEY, decode_batch
+from ppmq.storage.leveldb.large_records import POINTER_BYTES, STATE_KEY, RecordsState, is_pointer
 from ppmq.storage.recovered import Place, RecoveredPairs
+from ppmq.storage.scratch import Scratch
 
 _COPIED_BYTES = 256  # A longer value of a table is read again when it is needed.
 _SECTOR_BYTES = 4096
 _JOURNAL_VERSION = 1 << 60  # The journal's writes are later than any of LevelDB's.
+_RECORD_VERSION = _JOURNAL_VERSION - 1  # A large record may be newer than any key of the main database.
 
 
 @contextmanager
 def recover(data_path: Path, advance: Callable[[int], None]) -> Iterator[RecoveredPairs]:
     """No daemon can start on the store meanwhile."""
     with closing(Folder(data_path, read_only=True)) as folder, closing(RecoveredPairs()) as pairs:
-        _Recovery(folder, pairs, advance).run()
+        recovery = _Recovery(pairs, advance)
+        with recovery.noting():
+            folder.read_format()
+        recovery.read_database(folder.main)
+        with closing(RecoveredPairs()) as records:
+            if folder.records.was_created() or pairs.get(STATE_KEY):
+                _Recovery(records, advance).read_database(folder.records)
+                _follow_pointers(pairs, records)
+        recovery.read_journal(folder.path, is_leveldb_sound=not pairs.damage)
         yield pairs
 
 
+def _follow_pointers(pairs: RecoveredPairs, records: RecoveredPairs) -> None:
+    """Put the large records in the place of their pointers, and drop the pointers whose records are gone."""
+    is_main_damaged, garbage = bool(pairs.damage), set[bytes]()
+    with suppress(DecodeError):
+        garbage = set(msgpack.decode(pairs.get(STATE_KEY) or b"", type=RecordsState).garbage)
+    with closing(Scratch()) as pointers:
+        pointers.add((k, v) for k, v in pairs.stored() if isinstance(v, bytes) and is_pointer(k, v))
+        for key, _ in pointers.items(b"", END):
+            pairs.forget(key)
+        for stored_key, record in records.stored():  # The newest copy of a key comes first.
+            number, key = stored_key[:POINTER_BYTES], stored_key[POINTER_BYTES:]
+            # A copy after the one that is pointed to is that of an interrupted write, unless a later pointer
+            # may have been lost.
+            is_wanted = stored_key not in garbage if is_main_damaged else number <= (pointers.get(key) or b"")
+            if is_wanted and pairs.version(key) is None:
+                pairs.add(key, _RECORD_VERSION, record)
+        for key, pointer in pointers.items(b"", END):
+            if pairs.version(key) is None and records.version(pointer + key) is not None:
+                pairs.add(key, _RECORD_VERSION, None)  # It was deleted, and the pointer's deletion is lost.
+    pairs.damage += records.damage
+    pairs.unverified.add((key[POINTER_BYTES:], value) for key, value in records.unverified.items(b"", END))
+
+
 class _Recovery:
-    def __init__(self, folder: Folder, pairs: RecoveredPairs, advance: Callable[[int], None]) -> None:
-        self._folder, self._pairs, self._advance = folder, pairs, advance
+    """Reads one LevelDB's files, and perhaps the journal's."""
+
+    def __init__(self, pairs: RecoveredPairs, advance: Callable[[int], None]) -> None:
+        self._pairs, self._advance = pairs, advance
         self._sequence = 0  # This is the highest number so far.
 
-    def run(self) -> None:
-        folder, pairs = self._folder, self._pairs
-        last_log, last_log_bytes = 0, 0
-        with self._noting():
-            folder.read_format()
-        with self._noting():
-            last_log, last_log_bytes = folder.last_write()
-        tables, logs = self._files(last_log if last_log_bytes else 0)
+    def read_database(self, database: Database) -> None:
+        last_log, last_log_bytes, folder = 0, 0, database.path
+        with self.noting():
+            last_log, last_log_bytes = database.last_write()
+        tables, logs = self._files(folder, last_log if last_log_bytes else 0)
         for number in tables:
-            self._read_table(folder.leveldb / table_name(number))
+            self._read_table(folder / table_name(number))
         for number in logs:
             confirmed_bytes = last_log_bytes if number == last_log else None if number < logs[-1] else 0
-            self._read_log(folder.leveldb / log_name(number), confirmed_bytes)
-        self._read_journal(is_leveldb_sound=not pairs.damage)
+            self._read_log(folder / log_name(number), confirmed_bytes)
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
+    def noting(self, within: str = "") -> Iterator[None]:
         try:
             yield
-        except (Damage, OSError) as damage:
-            self._pairs.damage.append(str(damage))
+        except Damage as damage:
+            self._pairs.damage.append(f"{within}{damage}")
+        except OSError as error:
+            self._pairs.damage.append(str(error))
 
-    def _files(self, last_log: int) -> tuple[list[int], list[int]]:
+    def _files(self, folder: Path, last_log: int) -> tuple[list[int], list[int]]:
         """Return the tables and logs that the manifest needs, or if that is in doubt, all there are."""
-        folder, tables, logs = self._folder.leveldb, list[int](), list[int]()
-        with self._noting():
+        tables, logs = list[int](), list[int]()
+        with self.noting(f"{folder.name}/"):
             tables, logs = file_numbers(folder, ".ldb"), file_numbers(folder, ".log")
             manifest = file_check.read_manifest(folder)
             needed = [*map(table_name, manifest.tables), *map(log_name, {manifest.first_log, last_log})]
@@ -91,7 +127,8 @@ class _Recovery:
             is_sound &= block.is_sound
             for key, sequence, place in block.entries:
                 if not block.is_sound:
-                    pairs.unverified.add([(key, table[place.start : place.stop])] if place else [])
+                    if place:
+                        self._add_unverified(key, table[place.start : place.stop])
                     continue
                 self._sequence = max(self._sequence, sequence)
                 if place is None or len(place) <= _COPIED_BYTES:
@@ -99,7 +136,10 @@ class _Recovery:
                 else:
                     pairs.add(key, sequence, Place(path, place.start, len(place)))
         if not is_sound:
-            pairs.damage.append(f"{path.name} is corrupt or cut short")
+            self._note_corrupt(path)
+
+    def _note_corrupt(self, path: Path) -> None:
+        self._pairs.damage.append(f"{path.parent.name}/{path.name} is corrupt or cut short")
 
     def _read_log(self, path: Path, confirmed_bytes: int | None) -> None:
         """With None, all of the log was confirmed. A batch that is torn after that point never was."""
@@ -110,21 +150,25 @@ class _Recovery:
         if whole_bytes >= confirmed_bytes:
             fragments = [each for each in fragments if each.end <= whole_bytes]
         if whole_bytes < confirmed_bytes or any(each.kind is None for each in fragments):
-            pairs.damage.append(f"{path.name} is corrupt or cut short")
+            self._note_corrupt(path)
         for key, sequence, value, is_sound in damaged_log.writes(fragments):
             if is_sound:
                 self._sequence = max(self._sequence + 1, sequence or 0)
                 pairs.add(key, sequence or self._sequence, value)
             elif value:
-                pairs.unverified.add([(key, value)])
+                self._add_unverified(key, value)
 
-    def _read_journal(self, is_leveldb_sound: bool) -> None:
-        pairs, path, generation = self._pairs, self._folder.path / journal.NAME, None
-        with self._noting():
-            journal.check(self._folder.path)
+    def _add_unverified(self, key: bytes, value: bytes) -> None:
+        if not is_pointer(key, value):
+            self._pairs.unverified.add([(key, value)])
+
+    def read_journal(self, folder: Path, is_leveldb_sound: bool) -> None:
+        pairs, path, generation = self._pairs, folder / journal.NAME, None
+        with self.noting():
+            journal.check(folder)
         if not path.exists():
             return
-        data, ends = self._read(path), journal.confirmed_ends(self._folder.path)
+        data, ends = self._read(path), journal.confirmed_ends(folder)
         with suppress(DecodeError):
             generation = msgpack.decode(pairs.get(GENERATION_KEY) or b"", type=journal.Generation)
         current = list(journal.remains(data, generation, ends)) if generation else []
@@ -148,4 +192,4 @@ class _Recovery:
                 if is_sound:
                     self._pairs.add(key, version, value)
                 elif value:
-                    self._pairs.unverified.add([(key, value)])
+                    self._add_unverified(key, value)

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -160,6 +160,10 @@ class RemoteStore(_Remote):
         A daemon that later finds fewer knows that the store lost some.
         """
         return self._confirmed.commits
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        self.prefetch(keys)
+        return list(map(self.get, keys))
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         self._values(list(dict.fromkeys(islice(keys, _PREFETCHED_KEYS))))

@@ -27,13 +27,12 @@ class CountingBloomFilter:
 
 
 class DedupeIndex:
-    """The entries of the positions in `buffered` are in memory alone. All others are in the store.
+    """The entries of the table's positions are in memory alone. All others are in the store.
 
     index_buffer.py moves that range, and fills it again after a restart.
     """
 
     def __init__(self, writes: WriteBatch, prefix: bytes) -> None:
-        self.buffered = range(0)
         self.table = KeyTable()
         self.stored = StoredIndex(writes, prefix)
 
@@ -46,7 +45,7 @@ class DedupeIndex:
 
     def add_all(self, offsets: Sequence[int], messages: Sequence[Message]) -> list[Repeat]:
         """Add each key that is new, and return the other messages. All or no offsets are buffered."""
-        if offsets and offsets[0] in self.buffered:
+        if offsets and offsets[0] in self.table.positions:
             home: KeyTable | StoredIndex = self.table
             elsewhere = self.stored.find_all(offsets, messages)
         else:
@@ -66,16 +65,26 @@ class DedupeIndex:
 
     def update(self, places: dict[str, Place]) -> None:
         """Give keys that are in the index another position and priority."""
-        self.remove(places)
-        buffered = {key: place for key, place in places.items() if place[0] in self.buffered}
-        self.table.add_new(buffered)
+        buffered = {key: place for key, place in places.items() if place[0] in self.table.positions}
+        if were_stored := self.table.update(buffered):
+            self.stored.remove(were_stored)
         if len(buffered) < len(places):
-            self.stored.add_new({key: place for key, place in places.items() if key not in buffered})
+            self.remove(others := {key: place for key, place in places.items() if key not in buffered})
+            self.stored.add_new(others)
 
     def remove(self, keys: Iterable[str]) -> None:
         """Each key must be in the index."""
         if rest := self.table.remove(keys):
             self.stored.remove(rest)
+
+    def remove_at(self, page: int, mask: int, keys: Iterable[str]) -> None:
+        """Remove the keys that have these positions. This is quicker than `remove`."""
+        if not (in_memory := self.table.live_at(page) & mask):
+            self.stored.remove(keys)
+        elif in_memory == mask:
+            self.table.remove_at(page, mask)
+        else:
+            self.remove(keys)
 
 
 class StoredIndex:

@@ -20,9 +20,10 @@ from ppmq.engine.queue.reference import DEAD, Reference
 # bounds both the memory, to about 10 MiB, and the reading that a start must do, to about 80 MiB.
 _BYTES_A_WEIGHT = 256
 _MOST_WEIGHT = 320_000
-_HEAVIEST_MESSAGE = (
-    16  # Beside a heavier message its entry costs little, and reading it again would cost much.
-)
+# Beside a heavier message its entry costs little, and reading it again would cost much.
+_HEAVIEST_MESSAGE = 16
+# A range takes memory for each position, so one of this length is shortened if few of them have an entry.
+_SPARSE_FROM, _SPARSE_SHARE = 1 << 15, 8
 _RUN_WEIGHT = 1 << 10  # A run of positions, which is written as one, grows no more once it weighs this much.
 
 
@@ -50,30 +51,35 @@ class IndexBuffer:
     def expect(self, new: Appended, may_buffer: bool) -> None:
         """Decide where the keys of these messages go. The queue must not have taken any of them yet."""
         store, index, count = self._store, self._store.index, len(new.messages)
-        if not index.table.count:
+        table = index.table
+        for _ in range(2):  # Two runs leave for the one that may come.
+            if table.count and len(table.positions) > max(_SPARSE_FROM, _SPARSE_SHARE * table.count):
+                self.write_oldest()
+        if not table.count:
             self.clear()
             if store.is_empty():
                 index.stored.use_filter(self._budget.key_filter)
         weight = _weight(count, new.size_bytes)
         may_buffer = may_buffer and HAS_WIDE_HASHES and weight <= _HEAVIEST_MESSAGE * count
         may_buffer = may_buffer and store.size() < _MOST_WEIGHT  # Behind more, each would be written anyway.
+        may_buffer = may_buffer and table.can_reach(new.first + count)
         if may_buffer or self._runs:
             self._budget.make_room(weight)
-        if may_buffer and (not self._runs or index.buffered.stop == new.first):
-            self._set_range(index.buffered.start if self._runs else new.first, new.first + count)
+        if may_buffer and (not self._runs or table.positions.stop == new.first):
+            self._set_range(table.positions.start if self._runs else new.first, new.first + count)
             self._add_run(new.first + count, weight)
         elif self._runs:
             # These may replace buffered messages, so they weigh too. The range cannot have a gap, and is
             # written out before another begins.
-            self._add_run(index.buffered.stop, weight)
+            self._add_run(table.positions.stop, weight)
             self.write_oldest()
 
     def write_oldest(self) -> None:
         index, (stop, weight) = self._store.index, self._runs.pop(0)
-        if index.table.count and (places := self._read(index.buffered.start, stop)[0]):
-            index.table.remove(places)
-            index.stored.add_new(places)
-        self._set_range(stop, index.buffered.stop)
+        table, start = index.table, index.table.positions.start
+        if sum([table.remove_at(page, mask) for page, mask in spans(start, stop - start)]):
+            index.stored.add_new(self._read(start, stop)[0])
+        self._set_range(stop, table.positions.stop)
         self._budget.weight -= weight
         if not self._runs:
             self._budget.buffers.remove(self)
@@ -96,7 +102,7 @@ class IndexBuffer:
 
     def _set_range(self, start: int, stop: int) -> None:
         store = self._store
-        store.index.buffered = range(start, stop)
+        store.index.table.cover(range(start, stop))
         store.replacements.forget_before(start if start < stop else None)
         store.state.buffered = (start, stop) if start < stop else None
         if not store.closed:
@@ -104,11 +110,11 @@ class IndexBuffer:
 
     def _rebuild(self, positions: range) -> None:
         index, start = self._store.index, positions.start
-        index.buffered = positions
+        index.table.cover(positions)
         while start < positions.stop:
             stop = min(start + _RUN_WEIGHT, positions.stop)
             places, size_bytes = self._read(start, stop)
-            index.table.add_new(places)
+            index.table.refill(places)
             self._add_run(stop, _weight(stop - start, size_bytes))
             start = stop
         if index.table.count == self._store.size() + self._store.count(DEAD):
