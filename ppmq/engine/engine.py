@@ -199,10 +199,8 @@ class Engine:
         """Make everything durable now, the lazy writes too."""
         self.state.publisher.flush()
         first = next(iter(self._context.dispatchers), None)
-        if isinstance(first, QueueDispatcher) and first.consumers and not self._early_delivery:
-            self.writes.commit(self._build_early_delivery)
-        else:
-            self.writes.commit()
+        is_awaited = isinstance(first, QueueDispatcher) and first.available
+        self.writes.commit(self._build_early_delivery if is_awaited else None)
         self._after_whole_commit()
         self.state.system_topics.flush()
 
@@ -266,22 +264,24 @@ class Engine:
     def _commit_turn(self) -> None:
         """Make the turn's commit. If nothing else is urgent, it has only the records that were written ahead.
 
-        Their topics adopt them while the disk syncs if that is costly, and otherwise after the replies.
+        Their topics adopt them while the disk syncs if that is costly or a consumer waits for them, and
+        otherwise after the replies.
         """
         writes, cost = self.writes, 0
         if not self._written_ahead:
             self.commit()
             return
         for ahead in self._written_ahead:
-            cost += ahead.effort
+            cost += effort.DURING_SYNC if ahead.is_awaited else ahead.effort
+        overlaps = cost >= effort.DURING_SYNC
         is_whole = writes.needs_sync or writes.must_be_whole or writes.redo_effort >= effort.REDO
         if is_whole or self.state.catalog.topics.has_too_many_loaded():
-            writes.commit(self._adopt_after_whole_commit if cost >= effort.DURING_SYNC else None)
+            writes.commit(self._work_during_whole_sync if overlaps else None)
             if self._written_ahead:
                 self._after_whole_commit()
             self.state.system_topics.flush()
         else:
-            writes.commit_ahead(self._adopt if cost >= effort.DURING_SYNC else None)
+            writes.commit_ahead(self._work_during_sync if overlaps else None)
 
     def _after_whole_commit(self) -> None:
         """Free memory, which is possible only while nothing waits to be saved."""
@@ -289,9 +289,13 @@ class Engine:
         self._context.page_caches.trim()
         self.state.catalog.topics.evict_idle()
 
-    def _adopt_after_whole_commit(self) -> None:
+    def _work_during_whole_sync(self) -> None:
         self._after_whole_commit()
+        self._work_during_sync()
+
+    def _work_during_sync(self) -> None:
         self._adopt()
+        self._build_early_delivery()
 
     def _adopt(self) -> None:
         written, self._written_ahead = self._written_ahead, []
@@ -304,7 +308,7 @@ class Engine:
     def _build_early_delivery(self) -> None:
         """A sync leaves time to build about one delivery. Its queue then lets the others go first."""
         dispatchers = self._context.dispatchers
-        if isinstance(first := next(iter(dispatchers)), QueueDispatcher):
+        if not self._early_delivery and isinstance(first := next(iter(dispatchers), None), QueueDispatcher):
             del dispatchers[first]
             self._early_delivery = first.build_during_sync()
 

@@ -98,7 +98,7 @@ class QueueDispatcher:
         self.consumers: dict[Consumer, None] = {}
         # These may have room, and the one that was served longest ago comes first. A consumer without room
         # is left out until it settles something or its connection is woken, so that it costs nothing.
-        self._available: OrderedDict[Consumer, None] = OrderedDict()
+        self.available: OrderedDict[Consumer, None] = OrderedDict()
         # By key, these newer versions wait until the older one is settled.
         self._held_back: dict[str, tuple[Lane, int]] = {}
         self._large_offset = 0  # This message fits in no small delivery, so it is not loaded again for one.
@@ -111,12 +111,12 @@ class QueueDispatcher:
     def offer(self, consumer: Consumer) -> None:
         """The consumer may have room again."""
         if consumer in self.consumers:
-            self._available[consumer] = None
+            self.available[consumer] = None
         self._queue.wake()
 
     def remove(self, consumer: Consumer) -> None:
         del self.consumers[consumer], consumer.worker.consumers[self._queue]
-        self._available.pop(consumer, None)
+        self.available.pop(consumer, None)
         consumer.worker.blocked.pop(self._queue, None)
         if consumer.timer:
             consumer.timer.cancel()
@@ -150,10 +150,10 @@ class QueueDispatcher:
             if queue.subscriber.socket:
                 queue.services.dial(queue.subscriber)
             progress = has_other_queues = False
-            for _ in range(len(self._available)):
+            for _ in range(len(self.available)):
                 if is_rated and not queue.rates.room(1):
                     return
-                consumer = next(iter(self._available))
+                consumer = next(iter(self.available))
                 if delivery := self._build(consumer):
                     delivery.send_after_commit() if is_rated else delivery.send()
                     progress, count = True, count + 1
@@ -171,8 +171,8 @@ class QueueDispatcher:
     def build_during_sync(self) -> Delivery | None:
         """Build the next delivery while a commit is under way. The caller sends it once that has ended."""
         queue, delivery = self._queue, None
-        if self._available and queue.may_deliver() and not queue.rates.are_set and self._has_waiting():
-            delivery = self._build(next(iter(self._available)), during_sync=True)
+        if self.available and queue.may_deliver() and not queue.rates.are_set and self._has_waiting():
+            delivery = self._build(next(iter(self.available)), during_sync=True)
         if self._has_waiting():
             queue.wake()
         return delivery
@@ -201,15 +201,15 @@ class QueueDispatcher:
         """Put messages in flight, and send the consumer to the back of the line. The caller sends them."""
         queue, sink, room = self._queue, consumer.client.sink, self._room(consumer)
         if room <= 0:
-            del self._available[consumer]
+            del self.available[consumer]
             if consumer.options.shares_window:
                 consumer.worker.blocked[queue] = consumer
             return None
         if consumer.worker.solo_retry_queue or ((small := not sink.has_room()) and not sink.is_clear()):
-            del self._available[consumer]
+            del self.available[consumer]
             consumer.worker.blocked[queue] = consumer
             return None
-        self._available.move_to_end(consumer)
+        self.available.move_to_end(consumer)
         if small:
             consumer.worker.blocked[queue] = consumer
         room = queue.rates.room(room) if queue.rates.are_set else room

@@ -41,6 +41,7 @@ class WrittenAhead(Struct, gc=False):
     records: list[Record]
     new: Appended
     effort: int
+    is_awaited: bool  # A consumer of one of the queues may have room for it.
 
 
 class Topic:
@@ -120,7 +121,9 @@ class Topic:
         context, (queues, deduped, cost) = self._services.context, self._plan(batch)
         if not queues or cost < least_effort or not self._can_afford(cost):
             return None
+        is_awaited = False
         for queue in self.queues.values():
+            is_awaited |= bool(queue.dispatcher.available)
             if not queue.is_enqueue_repeatable(batch.fields, deduped):
                 return None
             if batch.fields & ORDER_KEY or (deduped and queue.groups.exist()):
@@ -132,7 +135,7 @@ class Topic:
         for observer in self._services.observers:
             observer.published(self.settings, self.log.state.epoch, whole.first, batch, lines)
         new = Appended.of_batch(batch, whole, len(queues))
-        return WrittenAhead(self, self.log.write_ahead(whole), new, cost)
+        return WrittenAhead(self, self.log.write_ahead(whole), new, cost, is_awaited)
 
     def adopt(self, records: list[Record], new: Appended) -> None:
         """Have the log and the queues take messages that were written ahead."""

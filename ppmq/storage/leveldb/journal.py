@@ -7,25 +7,23 @@ checksum, a generation's tag, a length and a batch.
 import os
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from hashlib import blake2b
 from pathlib import Path
 from struct import Struct
 from struct import error as struct_error
-from threading import Lock
 from zlib import crc32
 
 import msgspec
 
 from ppmq.storage.interface import DuringSync
 from ppmq.storage.leveldb.file_check import Damage, sync
+from ppmq.storage.leveldb.sync_thread import SyncThread
 
 NAME = "journal"
 HALF_BYTES = 1 << 20
 SIZE_BYTES = 2 * HALF_BYTES
 _FORMAT_1_BYTES = 256 << 10  # A journal of format 1 is the start of the first half, until `reset` grows it.
-_THREAD_BYTES = 4 << 10  # Beside a smaller entry there is too little work to pay for a thread's hand-over.
 
 # For each half, this file says where the confirmed entries of its last generation start and end. If it is
 # out of date, the next check is only less strict.
@@ -146,8 +144,8 @@ class Journal:
             sync(folder)  # The journal's name must last before the file that vouches for it does.
             self._end_fd = os.open(folder / _END_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
             opened.callback(os.close, self._end_fd)
-            self._syncer = ThreadPoolExecutor(1, "ppmq-sync")
-            opened.callback(self._syncer.shutdown)
+            self._sync_thread = SyncThread(self._fd)
+            opened.callback(self._sync_thread.close)
             self.close = opened.pop_all().close
 
     def read(self) -> bytes:
@@ -186,32 +184,12 @@ class Journal:
         size_bytes = _BEFORE_BATCH + len(batch)
         if os.pwritev(self._fd, (head, batch), start) < size_bytes:
             raise OSError("a write was cut short")
-        if during_sync and size_bytes >= _THREAD_BYTES:
-            self._sync_in_thread(during_sync)
+        if during_sync:
+            self._sync_thread.sync(during_sync)
         else:
-            if during_sync:
-                # This makes Linux start to write the entry. It does not wait, and keeps the data cached.
-                os.posix_fadvise(self._fd, start, size_bytes, os.POSIX_FADV_DONTNEED)
-                during_sync()
             os.fdatasync(self._fd)
         _write(self._end_fd, _END.pack(generation.start, start + size_bytes), start // HALF_BYTES * _END.size)
         self.generation, self.position = generation, start + size_bytes
-
-    def _sync_in_thread(self, during_sync: DuringSync) -> None:
-        has_begun = Lock()
-        has_begun.acquire()
-
-        def run() -> None:
-            has_begun.release()
-            os.fdatasync(self._fd)
-
-        synced = self._syncer.submit(run)
-        try:
-            has_begun.acquire()  # Otherwise the thread would wait for the GIL, and the disk stay idle.
-            during_sync()
-        finally:
-            wait([synced])
-        synced.result()
 
 
 def _write(fd: int, data: bytes, position: int) -> None:
