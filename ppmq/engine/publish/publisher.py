@@ -76,12 +76,11 @@ class Publisher:
         if topic and is_limited and topic.settings.when_full == "reject" and overflow != Overflow.ALWAYS:
             self.flush()
             check_topic_limits(topic, batch, overflow)
-        if (staged_bytes := self._staged_bytes + batch.size_bytes) <= self._granted_bytes:
+        staged_bytes = self._staged_bytes + batch.size_bytes
+        if staged_bytes <= self._granted_bytes or (not reserve_bytes and self._ask_ahead(staged_bytes)):
             return
-        store, wanted_bytes = self._writes.store, self._writes.added_bytes + staged_bytes - reserve_bytes
-        if not reserve_bytes and not store.no_space_reason(wanted_bytes + _SPARE_BYTES):
-            self._granted_bytes = staged_bytes + _SPARE_BYTES
-        elif cause := store.no_space_reason(wanted_bytes):
+        wanted_bytes = self._writes.added_bytes + staged_bytes - reserve_bytes
+        if cause := self._writes.store.no_space_reason(wanted_bytes):
             self.flush()
             raise NoRoom(Code.DISK_FULL, cause + self._largest_topic())
 
@@ -124,7 +123,8 @@ class Publisher:
         staged_bytes = self._staged_bytes + text_bytes + STAMP_BYTES * count
         fan_out = self._staged_fan_out + count * len(topic.queues)
         if staged_bytes > self._granted_bytes or fan_out > _STAGED_FAN_OUT:
-            return 0
+            if staged_bytes > _STAGED_BYTES or fan_out > _STAGED_FAN_OUT or not self._ask_ahead(staged_bytes):
+                return 0
         staged = self._staged.get(topic) or self._staged.setdefault(topic, _Staged(topic))
         self._staged_bytes, self._staged_fan_out, first = staged_bytes, fan_out, staged.next_offset
         staged.next_offset = first + count
@@ -163,6 +163,13 @@ class Publisher:
         if not written:
             self._writes.join_ahead()
         return written
+
+    def _ask_ahead(self, staged_bytes: int) -> bool:
+        """Ask the disk for this much and some to spare, and say whether it has that."""
+        if self._writes.store.no_space_reason(self._writes.added_bytes + staged_bytes + _SPARE_BYTES):
+            return False
+        self._granted_bytes = staged_bytes + _SPARE_BYTES
+        return True
 
     def _take_staged(self) -> dict[Topic, _Staged]:
         staged, self._staged = self._staged, {}
