@@ -95,15 +95,13 @@ class Framer:
         found = _LEADING_ID.match(self._buffer[: min(self.limit_bytes, _ID_BYTES)])
         return _as_id(found[1]) if found else None
 
-    def pull_single(self) -> Frame | None:
-        """Return the frame if the buffer holds just one small, clean one. After None, use `pull`."""
-        buffer = self._buffer
-        end = len(buffer) - 1
-        if 0 < end <= self._lone_bytes and buffer.find(_NEWLINE) == end and (frame := _typed(buffer)):
-            buffer.clear()
-            self.frame_bytes = end
-            return frame
-        return None
+    def decode_single(self, data: bytes) -> Frame | None:
+        """Return the frame if these bytes are just one small, clean one. Otherwise they must be fed.
+
+        The buffer must be empty.
+        """
+        self.frame_bytes = end = len(data) - 1
+        return _typed(data) if 0 < end <= self._lone_bytes and data.find(_NEWLINE) == end else None
 
     def pull(self) -> Frame | None:
         """Return the next frame, or None until more is fed. After a BadFrame, pull again unless fatal."""
@@ -200,7 +198,7 @@ class Framer:
         return frame
 
 
-def _typed(data: bytearray) -> Frame | None:
+def _typed(data: bytes | bytearray) -> Frame | None:
     try:
         try:
             return _decode_fast(data)

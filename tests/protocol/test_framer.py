@@ -40,10 +40,10 @@ def read_pieces(pieces, lone=False, **limits):
     framer = Framer(Limits(**limits))
     events = []
     for piece in pieces:
-        was_empty = not framer.buffered_bytes
-        framer.feed(piece)
-        if lone and was_empty and (frame := framer.pull_single()):
+        if lone and not framer.buffered_bytes and (frame := framer.decode_single(piece)):
             events.append(as_frame(frame))
+        else:
+            framer.feed(piece)
         while True:
             try:
                 frame = framer.pull()

@@ -72,11 +72,11 @@ class Transport:
         del self._arrived[:size]
         return data
 
-    def read_early(self, buffers):
+    def read_early(self, size):
         """Bytes also arrive while a turn is under way."""
         if self.client_sends and self._unsent:
             self._move(self._random.randint(0, len(self._unsent)))
-        return self.read_into(buffers[0])
+        return self.read(size)
 
     def write(self, data):
         if self.is_cut:
@@ -132,4 +132,4 @@ class Transport:
 
 
 # The connections are given this in place of the module `os`.
-SOCKET_CALLS = SimpleNamespace(read=Transport.read, readv=Transport.read_early)
+SOCKET_CALLS = SimpleNamespace(read=Transport.read_early)

@@ -45,7 +45,7 @@ class Input(IntEnum):
 
     IDLE = auto()  # It is empty, the client is logged in, and nothing counts against the budget.
     EXHAUSTED = auto()  # Every whole frame is handled, though part of another may be there.
-    FRESH = auto()  # It was IDLE, and a little has arrived since.
+    FRESH = auto()  # It is as when IDLE, but a little has arrived, which the framer has not been fed.
     PENDING = auto()  # There may be frames to handle, or one is deferred or running.
 
 
@@ -57,6 +57,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         "_client",
         "_fd",
         "_framer",
+        "_fresh",
         "_info",
         "_input",
         "_login",
@@ -77,6 +78,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         self._requests = RequestStream(self._client, self._login, shared.refusals)
         self._fd: int | None = None  # Only a Unix socket has no layers, and so may be read directly.
         self._input = PENDING
+        self._fresh = b""  # This is the input while it is FRESH.
         self._unfinished_bytes = 0
 
     # The transport calls these.
@@ -152,7 +154,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         return self._client
 
     def backlog_bytes(self) -> int:
-        return _TURN_BYTES if self._requests.is_running() else self._framer.buffered_bytes
+        return _TURN_BYTES if self._requests.is_running() else self._framer.buffered_bytes + len(self._fresh)
 
     def work(self, engine: Engine | None) -> int:
         requests, framer, taken_bytes = self._requests, self._framer, 0
@@ -161,14 +163,15 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             engine.wake(self._client)
         try:
             if self._input is FRESH:
-                self._input = PENDING
+                self._input, data, self._fresh = PENDING, self._fresh, b""
                 # The usual turn brings one whole frame, which is handled without the cost of the loop.
-                if self._state is READING and not self._blocked and (frame := framer.pull_single()):
+                if self._state is READING and not self._blocked and (frame := framer.decode_single(data)):
                     if requests.take(engine, frame, framer.frame_bytes):
                         self._input = IDLE
                     if self._reply_reserved:
                         self._count_replies()
                     return framer.frame_bytes + requests.held_bytes
+                framer.feed(data)
             if requests.deferred and not self._client.consumes:
                 self._client.consumes = framer.holds(_ACKS)
             if self._input is PENDING and self._may_resume() and requests.resume(engine):
@@ -189,8 +192,18 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             self._count_replies()
         return taken_bytes + requests.held_bytes
 
-    def poll_socket(self) -> bool:
-        return self._read_now(_SMALL_READ)
+    def poll_socket(self, most_bytes: int = ALLOWANCE_BYTES) -> bool:
+        transport = self._transport
+        if self._state is not READING or self._fd is None or not transport or transport.is_closing():
+            return False
+        try:
+            data = os.read(self._fd, most_bytes)
+        except OSError:
+            return False
+        if data:
+            self._feed(data)
+            return True
+        return False
 
     def after_commit(self) -> None:
         if replies := self._requests.replies():
@@ -219,24 +232,15 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         self._requests.deferred = None
         self._fail(BadFrame(Code.UNAVAILABLE, cause))
 
-    def _read_now(self, into: memoryview) -> bool:
-        """Read without waiting for the event loop, and return whether anything came. `work` must follow."""
-        transport = self._transport
-        if self._state is not READING or self._fd is None or not transport or transport.is_closing():
-            return False
-        try:
-            size_bytes = os.readv(self._fd, (into,))
-        except OSError:
-            return False
-        if size_bytes:
-            self._feed(into[:size_bytes])
-        return size_bytes > 0
-
     def _feed(self, data: Data) -> None:
-        self._input = FRESH if self._input is IDLE else PENDING
         self._moves += 1
+        if self._input is IDLE and len(data) < ALLOWANCE_BYTES:
+            self._input, self._fresh = FRESH, bytes(data)
+            return
+        if self._input is FRESH:
+            self._framer.feed(self._fresh)
+        self._input, self._fresh = PENDING, b""
         if (size_bytes := self._framer.feed(data)) >= ALLOWANCE_BYTES:
-            self._input = PENDING
             self._throttle_input(size_bytes, self._login.logged_in, self._client.consumes)
 
     def _take_frames(self, engine: Engine | None) -> int:
@@ -265,7 +269,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
                 self._on_no_memory(memory.no_memory_for(framer.buffered_bytes))
                 break
             if frame is None:
-                if taken_bytes >= _STREAMING_BYTES and self._read_now(self.get_buffer(0)):
+                if taken_bytes >= _STREAMING_BYTES and self.poll_socket(len(self.get_buffer(0))):
                     if self._state < FAILED:
                         continue
                     break
