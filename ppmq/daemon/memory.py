@@ -15,7 +15,7 @@ _STACK_BYTES = 512 * KIB
 # Storing a frame takes about this many times its size. More is assumed after memory has run out.
 _COPIES, _TIGHT_COPIES = 5, 7
 _ATTRIBUTES_BYTES = 128  # No pthread_attr_t is larger.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def set_up() -> None:
@@ -28,9 +28,12 @@ def set_up() -> None:
     libc.pthread_setattr_default_np(attributes)
     libc.pthread_attr_destroy(attributes)
     os.environ.setdefault("UV_THREADPOOL_SIZE", "1")  # libuv looks up names on threads with 8 MiB each.
+    if not hasattr(libc, "mallopt"):
+        return
+    libc.mallopt(_M_ARENA_MAX, 1)  # With one heap, what a thread has freed serves the others too.
     # Left alone, glibc moves large messages to the heap, where their room is seldom given back. That is two
     # to four times as fast, and so is changed only under a limit.
-    if limit_bytes() and hasattr(libc, "mallopt"):
+    if limit_bytes():
         libc.mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
 

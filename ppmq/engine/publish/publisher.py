@@ -122,9 +122,10 @@ class Publisher:
         count = len(messages)
         staged_bytes = self._staged_bytes + text_bytes + STAMP_BYTES * count
         fan_out = self._staged_fan_out + count * len(topic.queues)
-        if staged_bytes > self._granted_bytes or fan_out > _STAGED_FAN_OUT:
-            if staged_bytes > _STAGED_BYTES or fan_out > _STAGED_FAN_OUT or not self._ask_ahead(staged_bytes):
-                return 0
+        if fan_out > _STAGED_FAN_OUT or staged_bytes > _STAGED_BYTES:
+            return 0
+        if staged_bytes > self._granted_bytes and not self._ask_ahead(staged_bytes):
+            return 0
         staged = self._staged.get(topic) or self._staged.setdefault(topic, _Staged(topic))
         self._staged_bytes, self._staged_fan_out, first = staged_bytes, fan_out, staged.next_offset
         staged.next_offset = first + count
