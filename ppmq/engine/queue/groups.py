@@ -241,11 +241,10 @@ class Groups:
 
     def _advance(self, heads: Sequence[int]) -> None:
         """Unlink these heads, and let the next message of each group take over."""
-        prefix, get, unpack, u64 = self._links, self._writes.get, PAIR.unpack_from, keys.u64
+        prefix, unpack, u64 = self._links, PAIR.unpack_from, keys.u64
         ended = [prefix + u64(position) for position in heads]
-        self._writes.prefetch(ended)
         masks: dict[int, int] = defaultdict(int)  # By page, these are the new heads.
-        links: list[bytes] = list(map(get, ended))  # type: ignore[arg-type]
+        links: list[bytes] = self._writes.get_many(ended)  # type: ignore[assignment]
         for link in links:
             if following := unpack(link)[1]:
                 masks[following >> PAGE_BITS] |= BITS[following % PAGE]
