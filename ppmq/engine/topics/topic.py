@@ -34,7 +34,7 @@ class TopicServices(Struct, frozen=True):
     observers: list[TopicObserver]
 
 
-class WrittenAhead(Struct, gc=False):
+class WrittenAhead(Struct):
     """A batch whose records are in the coming commit, and which its log and queues have yet to take."""
 
     topic: "Topic"
