@@ -30,26 +30,32 @@ class SlowDisk(MemoryStore):
             raise
 
 
-def start(subscriber=None, **topic):
+def start(subscriber=None, pause_s=0.1, **topic):
+    """After the usual pause, a cheap publish is not written ahead."""
     harness = EngineHarness(one_queue(topic, subscriber), SlowDisk(), HandClock())
     worker = harness.connect().subscribe()
-    harness.clock.tick(0.1)  # After such a pause, a cheap publish is not written ahead.
+    harness.clock.tick(pause_s)
     return harness, worker
 
 
-def test_a_delivery_is_built_during_the_sync_and_sent_after_it():
-    harness, worker = start()
+@pytest.fixture(params=[0, 0.1], ids=["written ahead", "stored whole"])
+def pause_s(request):
+    return request.param
+
+
+def test_a_delivery_is_built_during_the_sync_and_sent_after_it(pause_s):
+    harness, worker = start(pause_s=pause_s)
     seen = []
     harness.store.syncing = lambda: seen.append((worker.held, len(worker.frames)))
     harness.publish("a", "b")
     assert (seen, payloads(worker.take())) == ([(2, 0)], ["a", "b"])
 
 
-def test_what_was_built_during_a_write_that_failed_is_never_sent():
+def test_what_was_built_during_a_write_that_failed_is_never_sent(pause_s):
     def fail():
         raise StoreFailed("the disk is gone")
 
-    harness, worker = start()
+    harness, worker = start(pause_s=pause_s)
     harness.store.syncing = fail
     with pytest.raises(StoreFailed):
         harness.publish("a")
@@ -59,22 +65,22 @@ def test_what_was_built_during_a_write_that_failed_is_never_sent():
     assert harness.connect().subscribe().take() == []
 
 
-def test_the_deliveries_that_follow_the_early_one_keep_their_order():
-    harness, worker = start({"BatchSize": 2, "MaxInFlight": 10}, Priorities=2)
+def test_the_deliveries_that_follow_the_early_one_keep_their_order(pause_s):
+    harness, worker = start({"BatchSize": 2, "MaxInFlight": 10}, pause_s, Priorities=2)
     harness.publish(*({"Payload": letter, "Priority": int(letter in "bd")} for letter in "abcde"))
     assert [payloads(frame["messages"]) for frame in worker.frames] == [["a", "c"], ["e", "b"], ["d"]]
 
 
-def test_a_message_that_expires_during_a_slow_sync_is_not_delivered():
-    harness, worker = start(Expire=True)
+def test_a_message_that_expires_during_a_slow_sync_is_not_delivered(pause_s):
+    harness, worker = start(pause_s=pause_s, Expire=True)
     harness.store.syncing = lambda: harness.clock.tick(2)
     harness.publish({"Payload": "stale", "Expires": harness.instant(1)}, "fresh")
     assert payloads(worker.take()) == ["fresh"]
     assert harness.counts() == {"expired": 1, "in_flight": 1}
 
 
-def test_a_slow_sync_takes_nothing_from_the_time_for_an_ack():
-    harness, _ = start(AckRetry="1s", MaxAttempts=1)
+def test_a_slow_sync_takes_nothing_from_the_time_for_an_ack(pause_s):
+    harness, _ = start(pause_s=pause_s, AckRetry="1s", MaxAttempts=1)
     harness.store.syncing = lambda: harness.clock.tick(2)
     harness.publish("a")
     del harness.store.syncing

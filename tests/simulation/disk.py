@@ -135,14 +135,35 @@ class File:
 
 # The journal is given this in place of the module `os`.
 FILE_CALLS = SimpleNamespace(
-    **{name: getattr(os, name) for name in ("O_RDWR", "O_WRONLY", "O_CREAT", "POSIX_FADV_DONTNEED")},
+    **{name: getattr(os, name) for name in ("O_RDWR", "O_WRONLY", "O_CREAT")},
     open=File.open,
     close=lambda file: None,
     fstat=lambda file: SimpleNamespace(st_size=len(file.read_bytes())),
     pread=lambda file, size, position: file.read_bytes()[position : position + size],
     pwrite=File.write,
     pwritev=lambda file, parts, position: file.write(b"".join(parts), position),
-    posix_fadvise=lambda *_: None,
     fsync=File.sync,
     fdatasync=File.sync,
 )
+
+
+class InlineSyncThread:
+    """The sync ends either before or after the work that is done beside it."""
+
+    def __init__(self, random, file):
+        self._random, self._file = random, file
+
+    def sync(self, during_sync):
+        if self._random.random() < 0.5:
+            during_sync()
+            FILE_CALLS.fdatasync(self._file)
+            return
+        try:
+            FILE_CALLS.fdatasync(self._file)
+        except OSError:
+            during_sync()
+            raise
+        during_sync()
+
+    def close(self):
+        pass

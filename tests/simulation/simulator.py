@@ -31,7 +31,7 @@ from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import HandClock, Host
 from tests.simulation import buffers
 from tests.simulation.config import settings
-from tests.simulation.disk import FILE_CALLS, Disk, Killed
+from tests.simulation.disk import FILE_CALLS, Disk, InlineSyncThread, Killed
 from tests.simulation.event_loop import EventLoop, InlineExecutor
 from tests.simulation.peer import Peer, ignore
 from tests.simulation.store import CheckedStore, History, Level
@@ -112,8 +112,7 @@ class Simulator:
             journal: {
                 "os": FILE_CALLS,
                 "sync": Disk.sync_folder,
-                "ThreadPoolExecutor": InlineExecutor,
-                "_THREAD_BYTES": 512,
+                "SyncThread": lambda file: InlineSyncThread(names, file),
                 "HALF_BYTES": half_bytes,
                 "SIZE_BYTES": 2 * half_bytes,
             },

@@ -4,11 +4,12 @@ import errno
 import os
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count
 from pathlib import Path
 from random import Random
-from threading import Barrier
+from threading import Barrier, Event
+from threading import enumerate as enumerate_threads
 from types import SimpleNamespace
 
 import plyvel
@@ -131,16 +132,10 @@ def test_an_entry_that_could_not_be_synced_goes_to_leveldb_and_is_not_replayed_o
         assert everything(store) == {b"a": b"last", b"c": b"value of c"}
 
 
-def test_the_wait_for_a_sync_is_lent_once_and_before_the_sync(path, tmp_path, monkeypatch):
-    steps = []
-    with opened(tmp_path) as store:
-        store.write({b"a": b"first"})
-        monkeypatch.setattr(journal.os, "fdatasync", lambda fd: steps.append("sync"))
-        store.write({b"d": b"value of d"}, lambda: steps.append(store.get(b"a")))
-    assert (steps, b"value of d" in path.read_bytes()) == ([b"first", "sync"], True)
-
-
-def test_a_large_commit_syncs_while_the_caller_works_and_is_visible_to_that_work(tmp_path, monkeypatch):
+@pytest.mark.parametrize("size_bytes", [5, 5000])
+def test_a_commit_syncs_while_the_caller_works_once_and_is_visible_to_that_work(
+    tmp_path, monkeypatch, size_bytes
+):
     both, seen = Barrier(2, timeout=20), []
 
     def work():
@@ -150,8 +145,34 @@ def test_a_large_commit_syncs_while_the_caller_works_and_is_visible_to_that_work
     with opened(tmp_path) as store:
         store.write({b"a": b"first"})
         monkeypatch.setattr(journal.os, "fdatasync", lambda fd: both.wait())
-        store.write({b"a": b"x" * 5000}, work)
-    assert seen == [b"x" * 5000]
+        store.write({b"a": b"x" * size_bytes}, work)
+    assert seen == [b"x" * size_bytes]
+    assert b"x" * size_bytes in (tmp_path / "ppmq-store/journal").read_bytes()
+
+
+@pytest.mark.parametrize("fault", [None, MemoryError])
+def test_a_write_does_not_end_before_its_sync_even_if_the_work_beside_it_fails(tmp_path, monkeypatch, fault):
+    returned, waited = Event(), []
+
+    def work():
+        if fault:
+            raise fault
+
+    with opened(tmp_path) as store:
+        store.write({b"a": b"first"})
+        monkeypatch.setattr(journal.os, "fdatasync", lambda fd: waited.append(not returned.wait(0.2)))
+        with pytest.raises(fault) if fault else nullcontext():
+            store.write({b"a": b"second"}, work)
+        returned.set()
+    assert waited == [True]
+
+
+def test_a_closed_store_leaves_no_thread(tmp_path):
+    before = set(enumerate_threads())
+    with opened(tmp_path) as store:
+        for value in (b"first", b"second"):
+            store.write({b"a": value}, lambda: None)
+    assert set(enumerate_threads()) <= before
 
 
 def test_a_sync_that_fails_in_its_thread_sends_the_commit_to_leveldb(tmp_path):

@@ -25,8 +25,9 @@ class SyncThread:
             during_sync()
         finally:
             self._ended.acquire()
-        if self._fault:
-            raise self._fault
+            fault, self._fault = self._fault, None
+        if fault:
+            raise fault
 
     def close(self) -> None:
         self._is_closed = True
@@ -35,7 +36,6 @@ class SyncThread:
 
     def _run(self) -> None:
         while self._asked.acquire() and not self._is_closed:
-            self._fault = None
             self._begun.release()
             try:
                 os.fdatasync(self._fd)
