@@ -88,8 +88,7 @@ class RequestStream:
             return True
         if isinstance(reply, dict):
             if frame.id is not None:
-                self._held.append(line := _encode_lines([{"id": frame.id, "ok": True, **reply}]))
-                self.held_bytes += len(line)
+                self._hold({"id": frame.id, "ok": True, **reply})
             return True
         self._running, self._running_bytes = (self._held_ids.pop(), reply), frame_bytes
         return self.resume(engine)

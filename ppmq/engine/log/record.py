@@ -42,6 +42,10 @@ class Record(Struct, array_like=True, dict=True):
     def offsets(self) -> range:
         return range(self.first, self.first + self.count)
 
+    def full_lines(self) -> bytes:
+        """Return its lines if they are in the full form, and otherwise nothing."""
+        return self.stored if isinstance(self.keys, list) else b""
+
     def absorb(self, later: "Record") -> bool:
         """Take the messages that follow, if they are stored alike and fit. Nothing may have been read yet."""
         alike = self.deduped == later.deduped and self.payloads_only == later.payloads_only

@@ -156,11 +156,9 @@ class Publisher:
             self._granted_bytes -= self._staged_bytes
             self.extendable_topics.clear()
             for topic, staged in self._take_staged().items():
-                if ahead := topic.write_ahead(batch := staged.joined(), least_effort):
+                if ahead := topic.write_ahead(staged.joined(), least_effort):
                     written.append(ahead)
                     self.extendable_topics[topic.name] = topic
-                else:
-                    topic.append(batch)
         if not written:
             self._writes.join_ahead()
         return written

@@ -44,6 +44,12 @@ class WrittenAhead(Struct):
     is_awaited: bool  # A consumer of one of the queues may have room for it.
 
 
+class _Plan(Struct):
+    queues: list[Queue]  # These take the batch.
+    deduped: bool
+    effort: int  # Enqueuing it in all of them costs this much.
+
+
 class Topic:
     def __init__(self, services: TopicServices, topic_id: int, name: str) -> None:
         self._services, context = services, services.context
@@ -90,52 +96,28 @@ class Topic:
 
     def append(self, batch: Batch) -> None:
         """Store the batch in the log, and hand it to the queues and observers. Only Publisher calls this."""
-        settings, state, context = self.settings, self.log.state, self._services.context
-        queues, deduped, cost = self._plan(batch)
-        whole = self._encode(batch, deduped)
-        first, lines = whole.first, whole.stored if isinstance(whole.keys, list) else b""
-        self.log.append(whole)
-        if self._retention or (state.history_from and not self.orphaned):
-            self.history.extend(first, batch.options.retention or self._retention)
-        if state.fan_out or (queues and not self._can_afford(cost)):
-            self.sliced_fan_out.start(first)
-        else:
-            context.effort += cost
-            new = Appended.of_batch(batch, whole, len(queues))
-            for queue in queues:
-                queue.enqueue(new)
-        for observer in self._services.observers:
-            observer.published(settings, state.epoch, first, batch, lines)
-        if batch.fields & RETAIN:
-            self.retained.update(batch, lines, settings.expire)
-        if settings.max_bytes:
-            self._trim(batch.size_bytes)
+        self._append(batch, self._plan(batch))
 
     def write_ahead(self, batch: Batch, least_effort: int) -> WrittenAhead | None:
         """Do the part of `append` that must precede the commit, if a start could redo the rest from that.
 
-        Otherwise, or if the rest costs less than `least_effort`, change nothing and return None.
+        Otherwise, or if the rest costs less than `least_effort`, do all of `append` and return None.
         """
-        if not self._is_redoable(batch.fields):
-            return None
-        context, (queues, deduped, cost) = self._services.context, self._plan(batch)
-        if not queues or cost < least_effort or not self._can_afford(cost):
+        context, plan = self._services.context, self._plan(batch)
+        if plan.effort < least_effort or not self._is_redoable(batch.fields, plan):
+            self._append(batch, plan)
             return None
         is_awaited = False
-        for queue in self.queues.values():
+        for queue in plan.queues:
             is_awaited |= bool(queue.dispatcher.available)
-            if not queue.is_enqueue_repeatable(batch.fields, deduped):
-                return None
-            if batch.fields & ORDER_KEY or (deduped and queue.groups.exist()):
+            if batch.fields & ORDER_KEY or (plan.deduped and queue.groups.exist()):
                 context.writes.sync_all()  # The order of a group depends on the acks that still wait.
-        context.effort += cost
-        whole = self._encode(batch, deduped)
+        context.effort += plan.effort
+        whole = self._encode(batch, plan.deduped)
         self._is_ahead = True
-        lines = whole.stored if isinstance(whole.keys, list) else b""
-        for observer in self._services.observers:
-            observer.published(self.settings, self.log.state.epoch, whole.first, batch, lines)
-        new = Appended.of_batch(batch, whole, len(queues))
-        return WrittenAhead(self, self.log.write_ahead(whole), new, cost, is_awaited)
+        self._notify(batch, whole.first, whole.full_lines())
+        new = Appended.of_batch(batch, whole, len(plan.queues))
+        return WrittenAhead(self, self.log.write_ahead(whole), new, plan.effort, is_awaited)
 
     def adopt(self, records: list[Record], new: Appended) -> None:
         """Have the log and the queues take messages that were written ahead."""
@@ -207,8 +189,31 @@ class Topic:
             timers.append(holding.store.timers.timer)
         return timers
 
-    def _plan(self, batch: Batch) -> tuple[list[Queue], bool, int]:
-        """Return the queues that take a batch, whether it is deduped, and the effort of enqueuing it."""
+    def _append(self, batch: Batch, plan: _Plan) -> None:
+        settings, state = self.settings, self.log.state
+        whole = self._encode(batch, plan.deduped)
+        first, lines = whole.first, whole.full_lines()
+        self.log.append(whole)
+        if self._retention or (state.history_from and not self.orphaned):
+            self.history.extend(first, batch.options.retention or self._retention)
+        if state.fan_out or (plan.queues and not self._can_afford(plan.effort)):
+            self.sliced_fan_out.start(first)
+        else:
+            self._services.context.effort += plan.effort
+            new = Appended.of_batch(batch, whole, len(plan.queues))
+            for queue in plan.queues:
+                queue.enqueue(new)
+        self._notify(batch, first, lines)
+        if batch.fields & RETAIN:
+            self.retained.update(batch, lines, settings.expire)
+        if settings.max_bytes:
+            self._trim(batch.size_bytes)
+
+    def _notify(self, batch: Batch, first: int, lines: bytes) -> None:
+        for observer in self._services.observers:
+            observer.published(self.settings, self.log.state.epoch, first, batch, lines)
+
+    def _plan(self, batch: Batch) -> _Plan:
         queues, cost, count, fields = [], 0, len(batch.messages), batch.fields
         # Nothing can replace a call that has no Key, so such calls are spared the dedupe index.
         deduped = self.settings.dedupe and not (fields & CALL and all(map(_is_keyless_call, batch.messages)))
@@ -216,7 +221,7 @@ class Topic:
             if queue.routes:
                 queues.append(queue)
                 cost += queue.enqueue_effort(count, fields, deduped)
-        return queues, deduped, cost
+        return _Plan(queues, deduped, cost)
 
     def _can_afford(self, cost: int) -> bool:
         context = self._services.context
@@ -229,7 +234,7 @@ class Topic:
             full_form |= observer.needs_lines(self.name)
         return whole_record(batch, state.epoch, state.last_offset + 1, self._now_ns(), deduped, full_form)
 
-    def _is_redoable(self, fields: int) -> bool:
+    def _is_redoable(self, fields: int, plan: _Plan) -> bool:
         """Say whether a start could take such a batch from its records with the same outcome.
 
         Calls that end and messages that a limit drops are reported to others, so they must be stored first.
@@ -240,6 +245,11 @@ class Topic:
             return False
         if fields & RETAIN or self._retention or state.history_from:
             return False
+        if not (plan.queues and self._can_afford(plan.effort)):
+            return False
+        for queue in self.queues.values():
+            if not queue.is_enqueue_repeatable(fields, plan.deduped):
+                return False
         # A topic without subscribers is redone when it is next loaded, which no timer on disk would cause.
         return HOLDING not in self.queues or (len(self.queues) == 1 and not fields & EXPIRES)
 
