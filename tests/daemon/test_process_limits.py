@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from ppmq.daemon.push import subscriber
+from ppmq.protocol import framer
 from ppmq.protocol.limits import MIB
 from tests.engine.harness import one_queue
 from tests.network_rig import EVERYONE, dial, logged_in, port_of, user
@@ -121,3 +122,17 @@ def test_a_delivery_for_which_memory_never_suffices_stops_only_its_own_worker(in
     for _ in range(60):
         rig.budget.tick()
     assert payloads(worker.take()) == ["a", "b"]
+
+
+def test_a_small_frame_whose_decoding_runs_out_of_memory_is_taken_afterwards(in_process, monkeypatch):
+    def run_out_once(data):
+        monkeypatch.undo()
+        raise MemoryError
+
+    rig = in_process(one_queue())
+    publisher = rig.connect()
+    for payload in "ab":
+        publisher.publish(payload)
+    monkeypatch.setattr(framer, "_decode_fast", run_out_once)
+    assert publisher.publish("c")["offsets"] == [3]
+    assert rig.budget.is_tight()

@@ -163,15 +163,16 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
             engine.wake(self._client)
         try:
             if self._input is FRESH:
-                self._input, data, self._fresh = PENDING, self._fresh, b""
                 # The usual turn brings one whole frame, which is handled without the cost of the loop.
-                if self._state is READING and not self._blocked and (frame := framer.decode_single(data)):
+                may_take = self._state is READING and not self._blocked
+                if may_take and (frame := framer.decode_single(self._fresh)):
+                    self._input, self._fresh = PENDING, b""
                     if requests.take(engine, frame, framer.frame_bytes):
                         self._input = IDLE
                     if self._reply_reserved:
                         self._count_replies()
                     return framer.frame_bytes + requests.held_bytes
-                framer.feed(data)
+                self._feed_fresh()
             if requests.deferred and not self._client.consumes:
                 self._client.consumes = framer.holds(_ACKS)
             if self._input is PENDING and self._may_resume() and requests.resume(engine):
@@ -237,11 +238,13 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
         if self._input is IDLE and len(data) < ALLOWANCE_BYTES:
             self._input, self._fresh = FRESH, bytes(data)
             return
-        if self._input is FRESH:
-            self._framer.feed(self._fresh)
-        self._input, self._fresh = PENDING, b""
+        self._feed_fresh()
         if (size_bytes := self._framer.feed(data)) >= ALLOWANCE_BYTES:
             self._throttle_input(size_bytes, self._login.logged_in, self._client.consumes)
+
+    def _feed_fresh(self) -> None:
+        self._framer.feed(self._fresh)
+        self._input, self._fresh = PENDING, b""
 
     def _take_frames(self, engine: Engine | None) -> int:
         """Handle its share of a turn, and return the size of those frames."""
