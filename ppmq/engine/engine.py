@@ -35,6 +35,8 @@ _LATE_NS_A_UNIT = 4000  # For each such time that a timer is late, timers may sp
 # A cheap publish is written ahead only this soon after another commit. Otherwise the commit that stores its
 # outcome would be one more for each message.
 _BUSY_NS = SECOND_NS // 50
+# After a commit that took this long, the next is whole. Lazy writes would otherwise wait out several syncs.
+_SLOW_COMMIT_NS = SECOND_NS // 20
 _REDO_READS = 20  # Redoing a publish decodes its messages, which costs as much as this many reads of them.
 _DONE = object()
 _SPELLINGS = {name: name for name in COMMANDS} | VERSIONED_COMMANDS  # Each leads to a command, or to none.
@@ -186,7 +188,10 @@ class Engine:
         """
         self._advance()
         if committed := self.writes.needs_sync or bool(self._written_ahead):
+            start_ns = self._context.wall.now_ns()  # The monotonic clock stands still during a stall.
             self._commit_turn()
+            if self._context.wall.now_ns() - start_ns > _SLOW_COMMIT_NS:
+                self.writes.must_be_whole = True
         after_commit()
         if self._written_ahead:
             self._adopt()
@@ -198,9 +203,7 @@ class Engine:
     def commit(self) -> None:
         """Make everything durable now, the lazy writes too."""
         self.state.publisher.flush()
-        first = next(iter(self._context.dispatchers), None)
-        is_awaited = isinstance(first, QueueDispatcher) and first.available
-        self.writes.commit(self._build_early_delivery if is_awaited else None)
+        self.writes.commit(self._build_early_delivery if self._early_dispatcher() else None)
         self._after_whole_commit()
         self.state.system_topics.flush()
 
@@ -277,7 +280,7 @@ class Engine:
         is_whole = writes.needs_sync or writes.must_be_whole or writes.redo_effort >= effort.REDO
         if is_whole or self.state.catalog.topics.has_too_many_loaded():
             writes.commit(self._work_during_whole_sync if overlaps else None)
-            if self._written_ahead:
+            if self._written_ahead:  # Nothing was done during the sync.
                 self._after_whole_commit()
             self.state.system_topics.flush()
         else:
@@ -305,12 +308,21 @@ class Engine:
                 decoding = _REDO_READS * ahead.new.size_bytes // effort.BYTES_A_UNIT
                 self.writes.redo_effort += ahead.effort + decoding
 
+    def _early_dispatcher(self) -> QueueDispatcher | None:
+        """Return the first queue with a consumer that may have room, unless a delivery is built already."""
+        for dispatcher in () if self._early_delivery else self._context.dispatchers:
+            if isinstance(dispatcher, QueueDispatcher):
+                if dispatcher.available:
+                    return dispatcher
+            elif dispatcher is not self.state.sessions:
+                break  # Its frames may be for the same worker, as the notice of a cancelled call is.
+        return None
+
     def _build_early_delivery(self) -> None:
         """A sync leaves time to build about one delivery. Its queue then lets the others go first."""
-        dispatchers = self._context.dispatchers
-        if not self._early_delivery and isinstance(first := next(iter(dispatchers), None), QueueDispatcher):
-            del dispatchers[first]
-            self._early_delivery = first.build_during_sync()
+        if dispatcher := self._early_dispatcher():
+            del self._context.dispatchers[dispatcher]
+            self._early_delivery = dispatcher.build_during_sync()
 
     def _send_built(self) -> None:
         """Send the deliveries that have waited for the last commit."""

@@ -96,8 +96,8 @@ class Store(Reader, Protocol):
     def write(self, batch: Mapping[bytes, bytes | None], during_sync: DuringSync | None = None) -> None:
         """Set these keys, and delete those given None. It is atomic, and safe from a power cut on return.
 
-        A store that would only wait for the disk may call `during_sync`, once. That may `get` and `scan`,
-        which see the batch, and does no other I/O.
+        A store that would only wait for the disk may call `during_sync`, once. That may read from the store,
+        and sees the batch. It does no other I/O.
         """
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:

@@ -257,3 +257,37 @@ def test_acks_with_many_writes_are_committed_without_waiting(monkeypatch):
     harness.settle()
     harness.restart()
     assert harness.counts() == {"acked": 40, "ready": 20}
+
+
+def test_a_delivery_is_built_during_the_sync_behind_a_queue_that_has_no_consumer(pause_s):
+    harness = EngineHarness(one_queue(auto_create=True), SlowDisk(), HandClock())
+    harness.admin.ok(command="DECLARE", topic="other")
+    harness.connect().subscribe(topic="other", subscriber="away").die()
+    worker, seen = harness.connect().subscribe(), []
+    harness.clock.tick(pause_s)
+    harness.store.syncing = lambda: seen.append(worker.held)
+    harness.admin.tell(id=1, topic="other", messages=[{"Payload": "a"}])
+    harness.admin.tell(id=2, topic="t", messages=[{"Payload": "b"}])
+    harness.turn()
+    assert seen == [1]
+
+
+def test_on_a_slow_disk_an_ack_joins_a_busy_publishers_next_commit():
+    def stall():
+        harness.clock.wall_ns += 400_000_000  # The monotonic clock leaves out a stall.
+
+    harness, worker = start(pause_s=0)
+    harness.store.syncing = stall
+    harness.publish("job")
+    worker.tell(acks=[message["Offset"] for message in worker.take()], **worker.queue)
+    harness.publish("next")
+    harness.restart()
+    assert payloads(harness.connect().subscribe().drain()) == ["next"]
+
+
+def test_an_early_delivery_does_not_pass_the_notice_that_made_room_for_it():
+    harness, worker = start({"BatchSize": 1})
+    harness.publish({"Payload": "a", "Call": "a"}, {"Payload": "b", "Call": "b"})
+    worker.take()
+    harness.admin.ok(command="CANCEL", topic="t", call="a")
+    assert [frame.get("cancelled") or payloads(frame["messages"]) for frame in worker.frames] == [[1], ["b"]]

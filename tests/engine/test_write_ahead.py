@@ -198,3 +198,10 @@ def test_a_publish_with_more_to_it_is_stored_whole(topic, fields):
     b = start(**topic)
     b.publish({"Payload": "x", **fields})
     assert b.store.commits == ["whole"]
+
+
+def test_a_turn_of_many_small_publishes_stages_only_so_many_bytes_at_a_time():
+    b = start()
+    for _ in range(200):
+        b.admin.tell(id=1, topic="t", messages=[{"Payload": "x" * 10_000}])
+    assert b.engine.state.catalog.topics["t"].log.state.last_offset >= 200 - 27
