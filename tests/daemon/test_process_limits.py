@@ -67,6 +67,17 @@ def test_forty_sender_threads_fit_under_a_small_limit(limited):
     assert [payloads(listener.take()) for listener in listeners] == [["a"]] * 40
 
 
+def test_sender_threads_do_not_keep_what_they_have_sent(limited):
+    daemon = limited(CAP, [f"s{number}" for number in range(30)], pushed=True)
+    listeners = [daemon.listen(entry["Socket"]) for entry in daemon.settings["Subscribers"]]
+    publisher, payload = daemon.connect(), "x" * 2 * MIB
+    assert publisher.publish(payload)["ok"]
+    with ThreadPoolExecutor(len(listeners)) as pool:
+        assert all(pool.map(lambda listener: payloads(listener.take()) == [payload], listeners))
+    assert publisher.publish(payload)["ok"]
+    assert "ERROR" not in daemon.log()
+
+
 def test_a_sender_thread_that_cannot_start_troubles_only_its_subscriber(in_process, monkeypatch):
     def refuse(*_):
         raise RuntimeError("can't start new thread")

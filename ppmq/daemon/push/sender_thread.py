@@ -112,6 +112,7 @@ class SenderThread:
                         unsent = frame[sent_bytes:]
                         connection.written_bytes += sent_bytes
                         if not unsent:
+                            frame = unsent = memoryview(b"")  # Even an empty slice keeps the whole frame.
                             self._notify(SenderEvent(connection))
                 events = self._wait(
                     sock, readable | (select.POLLOUT if unsent or connection.frames else 0), None
