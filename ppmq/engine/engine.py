@@ -55,6 +55,7 @@ class Engine:
         self._lazy_until_ns = 0  # This is on the monotonic clock, and 0 while no lazy write waits.
         self._busy_until_ns = 0  # This is on the monotonic clock too.
         self._has_confirms = False  # A reply to a publish waits for this turn's commit.
+        self._was_commit_slow = False
         self._written_ahead: list[WrittenAhead] = []
         self._commits_seen = 0
         self._extendable_topics = self.state.publisher.extendable_topics
@@ -190,8 +191,7 @@ class Engine:
         if committed := self.writes.needs_sync or bool(self._written_ahead):
             start_ns = self._context.wall.now_ns()  # The monotonic clock stands still during a stall.
             self._commit_turn()
-            if self._context.wall.now_ns() - start_ns > _SLOW_COMMIT_NS:
-                self.writes.must_be_whole = True
+            self._was_commit_slow = self._context.wall.now_ns() - start_ns > _SLOW_COMMIT_NS
         after_commit()
         if self._written_ahead:
             self._adopt()
@@ -278,7 +278,7 @@ class Engine:
             cost += effort.DURING_SYNC if ahead.is_awaited else ahead.effort
         overlaps = cost >= effort.DURING_SYNC
         is_whole = writes.needs_sync or writes.must_be_whole or writes.redo_effort >= effort.REDO
-        if is_whole or self.state.catalog.topics.has_too_many_loaded():
+        if is_whole or self._was_commit_slow or self.state.catalog.topics.has_too_many_loaded():
             writes.commit(self._work_during_whole_sync if overlaps else None)
             if self._written_ahead:  # Nothing was done during the sync.
                 self._after_whole_commit()

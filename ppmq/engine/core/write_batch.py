@@ -32,8 +32,7 @@ class WriteBatch:
         # These are new records and receipts, from which a start can redo the rest of a publish. `get` and
         # `scan` do not see them before their commit.
         self.ahead: dict[bytes, bytes] = {}
-        # This is set while a lazy write waits that later records depend on, such as a topic or a message,
-        # and after a slow commit.
+        # This is set while a lazy write waits that later records depend on, such as a topic or a message.
         self.must_be_whole = False
         self.redo_effort = 0  # After a crash now, a start would spend this much on redoing publishes.
         outer: list[bool] = []
