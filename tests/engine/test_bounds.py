@@ -17,9 +17,9 @@ TURN_KEYS = 8 * effort.TURN // effort.TIMED_MESSAGE  # A timed message writes tw
 
 
 class MeasuredStore(MemoryStore):
-    """It records the most keys that one commit wrote, and the most bytes that were read between two."""
+    """It records the most keys and bytes that one commit wrote, and the most bytes read between two."""
 
-    most_keys = most_read_bytes = _read_bytes = 0
+    most_keys = most_bytes = most_read_bytes = _read_bytes = 0
 
     def get(self, key):
         value = super().get(key)
@@ -29,6 +29,7 @@ class MeasuredStore(MemoryStore):
 
     def write(self, batch, during_sync=None):
         self.most_keys, self._read_bytes = max(self.most_keys, len(batch)), 0
+        self.most_bytes = max(self.most_bytes, sum(len(k) + len(v or b"") for k, v in batch.items()))
         super().write(batch, during_sync)
 
 
@@ -59,6 +60,20 @@ def test_a_wide_fan_out_takes_several_turns_and_its_publisher_waits_for_them(top
     assert reply["offsets"] == list(range(1, 401))
     assert {queue.store.size() for queue in b.engine.state.catalog.topics["t"].queues.values()} == {400}
     assert b.store.most_keys < TURN_KEYS
+
+
+def test_a_fan_out_over_many_priorities_takes_several_turns():
+    b = start(names=NAMES, Priorities=256)
+    b.publish(*({"Payload": "x", "Priority": priority} for priority in range(256)))
+    assert b.counts(subscriber=NAMES[-1]) == {"ready": 256}
+    assert b.store.most_keys < 2 * effort.TURN // effort.QUEUE_PAGE
+
+
+def test_a_fan_out_of_long_dedupe_keys_takes_several_turns():
+    b = start(names=NAMES, Dedupe=True)
+    b.publish(*({"Key": f"{n}".ljust(4000, "k"), "Payload": "x"} for n in range(50)))
+    assert b.counts(subscriber=NAMES[-1]) == {"ready": 50}
+    assert b.store.most_bytes < 1 << 20
 
 
 @pytest.mark.parametrize("turns", [1, 2, 5])

@@ -17,3 +17,5 @@ TIMED_MESSAGE = 30  # This is for storing or changing a message's metadata and t
 DELIVERY = 50
 
 BYTES_A_UNIT = 1000  # Reading or sending this many bytes costs one unit.
+KEY_BYTES_A_UNIT = 16  # Storing this much of long keys costs one unit, since compactions often rewrite them.
+USUAL_KEY_BYTES = 64  # KEYED_MESSAGE pays for a key of this length.

@@ -20,6 +20,8 @@ from ppmq.engine.log.batch import (
     Appended,
     due_ns,
     expires_ns,
+    key_of,
+    priority_of,
 )
 from ppmq.engine.log.log import Log
 from ppmq.engine.queue.dedupe.index_buffer import IndexBudget, IndexBuffer
@@ -53,6 +55,17 @@ class QueueServices(Struct, frozen=True):
     dial: Callable[[SubscriberSettings], None]
     on_drop: DropListener
     observer: QueueObserver
+
+
+def content_effort(messages: list[Message], fields: int, deduped: bool) -> int:
+    """Estimate what many priorities and long keys add to the `enqueue_effort` of each queue."""
+    cost = 0
+    if fields & PRIORITY:  # Each priority has a lane, with pages of its own.
+        cost = effort.QUEUE_PAGE * (len(set(map(priority_of, messages))) - 1)
+    if deduped:
+        key_bytes = len("".join(filter(None, map(key_of, messages))).encode())
+        cost += max(0, key_bytes - effort.USUAL_KEY_BYTES * len(messages)) // effort.KEY_BYTES_A_UNIT
+    return cost
 
 
 class Queue:

@@ -11,7 +11,7 @@ from ppmq.engine.core import effort
 from ppmq.engine.core.context import Context, SlicedWork
 from ppmq.engine.log.batch import Appended
 from ppmq.engine.log.log import Log
-from ppmq.engine.queue.queue import Queue
+from ppmq.engine.queue.queue import Queue, content_effort
 
 _SLICE_EFFORT = 4 * effort.SLICE  # Publishers wait for this work, so it takes larger slices than other work.
 
@@ -69,8 +69,9 @@ class SlicedFanOut:
             queues = sorted((queue for queue in bound if queue.id > done_id), key=attrgetter("id"))
             new = Appended.of_record(record, first, len(bound))
             context.effort += len(new.messages) + len(queues) // 4 + len(record.stored) // effort.BYTES_A_UNIT
+            added = content_effort(new.messages, new.fields, new.deduped)
             for queue in queues:
-                context.effort += queue.enqueue_effort(len(new.messages), new.fields, new.deduped)
+                context.effort += added + queue.enqueue_effort(len(new.messages), new.fields, new.deduped)
                 queue.enqueue(new)
                 if context.effort >= until and queue is not queues[-1]:
                     self._advance(first, queue.id)

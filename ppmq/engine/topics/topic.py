@@ -12,7 +12,7 @@ from ppmq.engine.log.encoding import whole_record
 from ppmq.engine.log.history import History
 from ppmq.engine.log.log import Log
 from ppmq.engine.log.record import Record, RecordCache
-from ppmq.engine.queue.queue import Queue, QueueServices
+from ppmq.engine.queue.queue import Queue, QueueServices, content_effort
 from ppmq.engine.queue.reference import DEAD
 from ppmq.engine.topics.observer import TopicObserver
 from ppmq.engine.topics.retained import Retained
@@ -221,6 +221,8 @@ class Topic:
             if queue.routes:
                 queues.append(queue)
                 cost += queue.enqueue_effort(count, fields, deduped)
+        if fields:
+            cost += len(queues) * content_effort(batch.messages, fields, deduped)
         return _Plan(queues, deduped, cost)
 
     def _can_afford(self, cost: int) -> bool:
