@@ -85,6 +85,7 @@ class EngineLoop:
         self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
         self._has_garbage = False  # An engine ran out of memory, and what is left of it must go first.
         self._soon = False
+        self._resume_s = 0.0  # If the store has asked for a pause, no turn begins before this time.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = 0.0
         self._retry: asyncio.TimerHandle | None = None
@@ -164,6 +165,11 @@ class EngineLoop:
         return engine
 
     def _turn(self) -> None:
+        if self._resume_s:
+            left_s, self._resume_s = self._resume_s - self.loop.time(), 0.0
+            if left_s > 0:
+                self.loop.call_later(left_s, self._turn)
+                return
         self._soon = False
         active, self._active, clock = self._active, {}, self.clock
         self.busy_since_ns = clock.stop_listening()
@@ -179,6 +185,8 @@ class EngineLoop:
             active = self._work(active, engine)
             if engine:
                 self._served = active if engine.run_turn(send_replies) else {}
+                if pause_s := engine.writes.store.pause_s():
+                    self._resume_s = self.loop.time() + pause_s
             else:
                 send_replies()
         except Exception as error:

@@ -100,6 +100,12 @@ class Store(Reader, Protocol):
         and sees the batch. It does no other I/O.
         """
 
+    def pause_s(self) -> float:
+        """Return how long to wait before more is written, because the store's own upkeep has fallen behind.
+
+        This is cheap, and each pause is returned once. Without them, a later write would stall for long.
+        """
+
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         """Return why that many more bytes of messages must be refused, or None if they fit.
 

@@ -53,6 +53,9 @@ class MemoryStore:
         if during_sync:
             during_sync()
 
+    def pause_s(self) -> float:
+        return 0
+
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         return self._quota.no_space_reason(wanted_bytes)
 

@@ -195,3 +195,12 @@ def test_the_watchdog_is_fed_during_a_sync(monkeypatch):
                 list(iter(lambda: systemd.recv(100), None))
             systemd.settimeout(PATIENCE_S)
             assert [systemd.recv(100) for _ in range(3)] == [b"WATCHDOG=1"] * 3
+
+
+def test_no_turn_begins_during_a_pause_that_the_store_has_asked_for(in_process):
+    rig = in_process(one_queue())
+    publisher, now_s, pauses = rig.connect(), rig.engine_loop.loop.time, [0.2]
+    rig.settle()
+    start_s, rig.store.pause_s = now_s(), lambda: pauses.pop() if pauses else 0
+    assert [publisher.publish(payload)["offsets"] for payload in "ab"] == [[1], [2]]
+    assert now_s() - start_s > 0.19

@@ -78,6 +78,12 @@ class Level:
             raise StoreFailed("it cannot be opened")
         self._is_open = True
 
+    def pause_after_s(self, size_bytes):
+        if not size_bytes or self._disk.random.random() >= self._disk.failure_rate:
+            return 0
+        self._disk.events["pauses for compaction"] += 1
+        return 0.1
+
     def no_space_reason(self, wanted_bytes):
         return "the disk is full" if self._disk.is_full and wanted_bytes > 0 else None
 

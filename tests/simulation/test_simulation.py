@@ -28,6 +28,7 @@ def test_the_guarantees_hold_through_every_kind_of_fault():
         "failed syncs",
         "failures",
         "checkpoints",
+        "pauses for compaction",
         "work during syncs",
         "commits of records alone",
         "disk_full",

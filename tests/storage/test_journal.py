@@ -17,6 +17,7 @@ import pytest
 
 from ppmq.storage.interface import StoreFailed, StoreUnusable
 from ppmq.storage.leveldb import journal
+from ppmq.storage.leveldb.database import Database
 from ppmq.storage.leveldb.journaled_store import JournaledStore
 from ppmq.storage.leveldb.read_only import open_read_only
 from ppmq.storage.leveldb.store import LevelStore
@@ -305,3 +306,29 @@ def test_no_kill_during_background_checkpoints_loses_or_revives_a_write(tmp_path
             applied += 1
             model |= numbered_batch(applied)
         assert stored == {key: value for key, value in model.items() if value is not None}
+
+
+def test_writers_are_asked_to_pause_in_proportion_while_compactions_are_behind(tmp_path, monkeypatch):
+    def pause_s(tables, size_bytes):
+        monkeypatch.setattr(Database, "unmerged_tables", lambda _: tables)
+        store.write({b"a": bytes(size_bytes)})
+        return store.pause_s()
+
+    with opened(tmp_path) as store:
+        assert pause_s(7, LARGE) == 0
+        assert pause_s(8, LARGE) == pytest.approx(1 / 16, rel=0.01)
+        assert store.pause_s() == 0
+        assert pause_s(8, 64 << 10) == pytest.approx(1 / 256, rel=0.01)
+        assert pause_s(11, 64 << 10) == pytest.approx(1 / 32, rel=0.01)
+        assert pause_s(20, LARGE) == 0.1
+        assert pause_s(7, 64 << 10) == 0
+
+
+def test_unmerged_tables_are_counted(tmp_path):
+    with closing(LevelStore(tmp_path)) as level:
+        counts = []
+        for value in (b"first", b"second"):
+            level.write({b"a": value})
+            level.reopen()  # This turns LevelDB's log into a table.
+            counts.append(level._folder.main.unmerged_tables())
+    assert counts == [1, 2]

@@ -96,6 +96,10 @@ class Database:
         """Say whether a write may have to wait, because one buffer is full and the last is no table yet."""
         return self.log_bytes > _BUFFER_BYTES * 7 // 8 and os.path.exists(self._last_log_path)
 
+    def unmerged_tables(self) -> int:
+        """Count the tables on level 0, which no compaction has merged with the others yet."""
+        return int(self.db.get_property(b"leveldb.num-files-at-level0"))
+
     def tables_bytes(self) -> int:
         """Measure the tables. Those that a compaction is still writing are left out."""
         size_bytes: int = self.db.approximate_size(FIRST_KEY, LAST_KEY)

@@ -43,6 +43,7 @@ class JournaledStore:
         self._older = Overlay()  # These are in its other half, and in LevelDB or on their way there.
         self._other_half_is_free = False
         self._freed_bytes = 0  # The values that the recent writes have deleted had this size.
+        self._unpaused_bytes = 0  # This much was committed since the last call of `pause_s`.
         with ExitStack() as opened:
             opened.callback(level.close)
             try:
@@ -91,16 +92,22 @@ class JournaledStore:
         is_small = self._journal.generation and sum(map(len, filter(None, batch.values()))) <= _ENTRY_BYTES
         if not is_small or len(entry := _encode(batch)) > _ENTRY_BYTES or not self._make_room(len(entry)):
             self._level.mark_format()
+            self._unpaused_bytes += sum(len(key) + len(value or b"") for key, value in batch.items())
             self._checkpoint(batch)
             return
         self._recent.update(batch)
         self._recent_bytes += len(entry)
+        self._unpaused_bytes += len(entry)
         try:
             self._journal.append(entry, during_sync)
         except OSError as fault:
             # On a copy-on-write file system the disk may be full. LevelDB can then still use the reserve.
             log.warning("cannot write to the journal in %s: %s", self._level.path, fault)
             self._checkpoint({})
+
+    def pause_s(self) -> float:
+        size_bytes, self._unpaused_bytes = self._unpaused_bytes, 0
+        return self._level.pause_after_s(size_bytes)
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         cause = self._level.no_space_reason(wanted_bytes + self._recent_bytes)

@@ -176,6 +176,9 @@ class RemoteStore(_Remote):
             snapshot.keep(batch, lambda keys: self._values(keys, remember=False))
         self._commit(batch, self._fence.commits + 1)
 
+    def pause_s(self) -> float:
+        return 0
+
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         return self._quota.no_space_reason(wanted_bytes)
 
