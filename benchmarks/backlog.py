@@ -136,7 +136,8 @@ def growth(run):
         print(f"idle with them: {(cpu_ns(daemon.pid) - before_ns) / 1e6 / idle_s:.2f} ms of CPU a second")
     ratios = [large / small for small, large in zip(*rows, strict=True)]
     result = "ten times the backlog: {:.2f} of the memory, {:.2f} the restart, {:.2f} the cost"
-    run.goal(result.format(*ratios), "each under 1.5", max(ratios) < 1.5)
+    is_met = max(ratios) < 1.5 and ratios[-1] < 1.15
+    run.goal(result.format(*ratios), "the cost under 1.15, and the others under 1.5", is_met)
 
 
 def keyed_growth(run):

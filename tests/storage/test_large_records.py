@@ -13,6 +13,7 @@ import pytest
 from ppmq.engine.core import keys
 from ppmq.storage.chunks import END, walk
 from ppmq.storage.interface import StoreFailed, StoreUnusable, is_record_key
+from ppmq.storage.leveldb import large_records
 from ppmq.storage.leveldb.database import Database
 from ppmq.storage.leveldb.read_only import open_read_only
 from ppmq.storage.leveldb.recovery import recover
@@ -98,6 +99,17 @@ def test_a_write_goes_round_a_database_whose_buffers_are_full(tmp_path, monkeypa
         store.write({record_key(1, 4): LARGE})
         assert dict(walk(store)) == {record_key(1, number): LARGE for number in (2, 3, 4)}
     assert copies(tmp_path) == [record_key(1, 4)]
+
+
+def test_a_write_waits_for_buffers_that_are_full_only_briefly(tmp_path, monkeypatch):
+    answers = iter([True, True, False] * 2)
+    monkeypatch.setattr(large_records, "_PATIENCE_S", 60)
+    with closing(LevelStore(tmp_path)) as store:
+        store.write({record_key(1, 1): LARGE})
+        monkeypatch.setattr(Database, "would_wait", lambda _: next(answers))
+        for number in (2, 3):
+            store.write({record_key(1, number): LARGE})
+    assert copies(tmp_path) == [record_key(1, number) for number in (1, 2, 3)]
 
 
 def test_space_comes_back_although_the_deletions_went_round_the_database(tmp_path, monkeypatch, reclaim):

@@ -9,6 +9,7 @@ at most garbage, which the next write to this database removes.
 """
 
 from collections.abc import Mapping
+from time import monotonic, sleep
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -23,6 +24,9 @@ POINTER_BYTES = 8  # A key of this database is the pointer, and then the record'
 _LARGE_BYTES = 2 << 10
 _SKIPPED_BYTES = 1 << 20  # A write with more than this waits, lest both databases hold large buffers.
 _MOST_GARBAGE = 4096
+# Records that stay in the main database lengthen its compactions, during which still more would stay there.
+# So a short compaction is waited for.
+_PATIENCE_S, _POLL_S = 0.06, 0.002
 
 
 class RecordsState(Struct, array_like=True):
@@ -51,6 +55,7 @@ class LargeRecords:
         self._main, self._database = main, database
         stored = main.db.get(STATE_KEY, verify_checksums=True)
         self._state = msgpack.decode(stored, type=RecordsState) if stored else RecordsState()
+        self._patient_until_s: float | None = None  # This is set while the database's buffers are full.
         self.is_open = False
         if database.was_created():
             self._open()
@@ -109,12 +114,22 @@ class LargeRecords:
         All LevelDBs of a process share one background thread. While that is in a long compaction of the main
         database, it still empties the write buffer of that one, but not of this one.
         """
-        if not self._database.would_wait() or len(self._state.garbage) > _MOST_GARBAGE:
+        if not self._stays_full() or len(self._state.garbage) > _MOST_GARBAGE:
             return False
         sizes = list(map(len, large.values()))
         return (
             sum(sizes) <= _SKIPPED_BYTES and POINTER_BYTES not in sizes and replaced.keys().isdisjoint(large)
         )
+
+    def _stays_full(self) -> bool:
+        """Say whether a write would have to wait, even after a short pause. Each fullness gets one pause."""
+        while self._database.would_wait():
+            self._patient_until_s = self._patient_until_s or monotonic() + _PATIENCE_S
+            if monotonic() >= self._patient_until_s:
+                return True
+            sleep(_POLL_S)
+        self._patient_until_s = None
+        return False
 
     def _delete_garbage(self) -> Any:
         """Begin a batch with the deletions that are due."""
