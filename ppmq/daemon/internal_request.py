@@ -55,8 +55,9 @@ class InternalRequest:
             self._outcome = engine.resume(self._running)
         except Refused as refusal:
             # HTTP clients retry `queue_full` for ever.
-            is_hopeless = isinstance(refusal, NeverFits)
-            self._outcome = Refused(Code.TOO_LARGE, refusal.message) if is_hopeless else refusal
+            code = Code.TOO_LARGE if isinstance(refusal, NeverFits) else refusal.code
+            # The refusal's traceback refers to this request, so keeping it would keep the frame in a cycle.
+            self._outcome = Refused(code, refusal.message)
         return taken_bytes
 
     def backlog_bytes(self) -> int:

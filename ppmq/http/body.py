@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Iterator
+from functools import partial
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -42,6 +43,8 @@ class Body:
             )
         self._check_size(request.content_length or 0)
         limit_s = self._limits.frame_time_ns / 1e9
+        # The reader gets its turn first, in case the last of the body came with the end.
+        self._connection.on_ended = partial(asyncio.get_running_loop().call_soon, self._stop_waiting)
         try:
             return await self._read(_Gunzip() if "gzip" in encoding else None)
         except TimeoutError:
@@ -52,7 +55,13 @@ class Body:
             raise Refused(Code.INVALID, f"the body is no whole gzip stream: {error}") from None
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refused(Code.INVALID, "the body's chunks are malformed") from None
+        except EOFError as error:
+            error.__traceback__ = None  # The request keeps the error, and its traceback would keep the body.
+            raise Refused(Code.INVALID, "the connection ended in the middle of the body") from None
+        except MemoryError:
+            raise memory.no_memory_for(self._sent_bytes) from None
         finally:
+            self._connection.on_ended = None
             self._connection.want_body(False)
 
     def close(self) -> None:
@@ -82,7 +91,8 @@ class Body:
                 self._check_size(len(body) + len(piece))
                 body += piece
                 if len(body) >= MIB and (refusal := memory.refusal_of(len(body), self._budget.is_tight())):
-                    raise refusal
+                    # Raising the local itself would make a cycle, which keeps the body.
+                    raise Refused(refusal.code, refusal.message)
                 self._budget.hold_input(self, len(body))
                 while not self._budget.may_read(self, acks=False):
                     self._connection.want_body(False)
@@ -97,6 +107,8 @@ class Body:
         self._connection.want_body(True)
         self._awaits_client = True
         if not (data := self._request.content.read_nowait()) and not self._request.content.at_eof():
+            if self._connection.has_ended:
+                raise EOFError
             clock = self._connection.info.slot.clock
             began_s = clock.now_s()
             async with client_timeout(clock, max(0, self._left_s)):
@@ -104,6 +116,10 @@ class Body:
             self._left_s -= clock.now_s() - began_s
         self._awaits_client = False
         return data
+
+    def _stop_waiting(self) -> None:
+        if self._awaits_client and not self._request.content.is_eof():
+            self._request.content.set_exception(EOFError())
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > (limit_bytes := self._limits.frame_bytes):

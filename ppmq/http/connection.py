@@ -25,9 +25,10 @@ class HttpConnection(Layer):
         self._unasked_bytes = 0
         self._handed_over = self._publishing = self._body_wanted = self._handler_paused = False
         self.large_reads = False
-        self._ended = self._has_published = False
+        self.has_ended = self._has_published = False
         self._last_chance: ClientDeadline | None = None
         self.on_lost: Callable[[], None] = lambda: None
+        self.on_ended: Callable[[], object] | None = None  # This is called when the client closes its side.
 
     @staticmethod
     def of(request: web.BaseRequest) -> "HttpConnection":
@@ -48,7 +49,7 @@ class HttpConnection(Layer):
             if not self.is_closing():
                 self.info.slot.leave()
                 self.info.slot.wait()
-                if self._ended or self._unasked_bytes > _UNASKED_BYTES:
+                if self.has_ended or self._unasked_bytes > _UNASKED_BYTES:
                     self._close_unless_published()
 
     def want_body(self, wanted: bool) -> None:
@@ -77,7 +78,9 @@ class HttpConnection(Layer):
 
     def eof_received(self) -> bool:
         """A client that has sent its request still gets the response, after which aiohttp closes."""
-        self._ended = True
+        self.has_ended = True
+        if self.on_ended:
+            self.on_ended()
         if self._has_published:
             self._close_unless_published()
         elif not self._unasked_bytes:

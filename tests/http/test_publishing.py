@@ -105,6 +105,21 @@ def test_what_a_retry_can_mend_gets_429_or_503(site):
     assert daemon.post("/topics/t", b"c")[0] == 503
 
 
+def test_bodies_that_are_refused_or_cut_short_leave_nothing_in_memory(site):
+    daemon, body = site(topic={"MaxQueued": 1, "WhenFull": "reject"}, Anonymous=ANYONE), b"x" * 2 * MIB
+    head = b"POST /topics/t HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (len(body) + 1)
+    assert daemon.post("/topics/t", body)[0] == 200
+    before_bytes = memory_bytes(daemon)
+    for _ in range(30):
+        assert daemon.post("/topics/t", body)[0] == 429
+        with daemon.dial() as sock:
+            sock.sendall(head + body)
+            sock.shutdown(socket.SHUT_WR)
+            assert sock.recv(1000).startswith(b"HTTP/1.1 400")
+    assert daemon.ask()["buffers"]["bytes"] == 0
+    assert memory_bytes(daemon) - before_bytes < 30 * MIB
+
+
 def test_it_goes_by_the_users_rights(site):
     daemon = site(Users=[user("ann", Publish=["t/mine"])], Anonymous={"Publish": ["t/public"]})
     expected = {("mine", "ann"): 200, ("public", "ann"): 403, ("public", None): 200, ("mine", None): 401}
