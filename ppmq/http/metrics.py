@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import json
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from ppmq.protocol.errors import Code
 from ppmq.protocol.health import COUNTS, pipelines_in
 from ppmq.protocol.times import parse_instant_ns
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 Stats = dict[str, Any]
 
@@ -89,27 +88,30 @@ Sample = tuple[str, dict[str, str], float | None]
 
 
 def render(stats: bytes) -> bytes:
-    """Return the body of /metrics. This touches no state of the daemon, so it may run in a thread."""
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(json.decode(stats)))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    """Return the body of /metrics. This touches no state of the daemon, so it may run in a thread.
 
-
-class _Snapshot(Collector):
-    def __init__(self, stats: Stats) -> None:
-        self._stats = stats
-
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for name, labels, value in _samples(self._stats):
-            if value is None:
-                continue
+    The library's collectors would make objects of every sample, which take 100 MiB for 10,000 queues.
+    """
+    families: dict[str, bytearray] = {}
+    for name, labels, value in _samples(json.decode(stats)):
+        if value is not None:
             if name not in families:
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                families[name] = kind(f"ppmq_{name}", _HELP[name])
-            families[name].add_sample(f"ppmq_{name}", labels, value)
-        yield from families.values()
+                families[name] = bytearray(_heading(name))
+            families[name] += _line(name, labels, value)
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return b"".join([*families.values(), generate_latest(registry)])
+
+
+def _heading(name: str) -> bytes:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# HELP ppmq_{name} {_HELP[name]}\n# TYPE ppmq_{name} {kind}\n".encode()
+
+
+def _line(name: str, labels: dict[str, str], value: float) -> bytes:
+    pairs = ",".join(f'{key}="{text.translate(_ESCAPES)}"' for key, text in sorted(labels.items()))
+    series = f"{name}{{{pairs}}}" if pairs else name
+    return f"ppmq_{series} {float(value)}\n".encode()
 
 
 def _samples(stats: Stats) -> Iterator[Sample]:
