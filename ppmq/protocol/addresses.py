@@ -64,7 +64,8 @@ def grants(filter: str, address: str) -> bool:
 
 def covers(wide: str, narrow: str) -> bool:
     """Say whether every address that matches `narrow` also matches `wide`."""
-    outer, inner = levels(wide), levels(narrow)
+    outer = levels(wide)
+    inner = narrow.split("/", len(outer)) if narrow else []  # Deeper levels make no difference.
     for outer_level, inner_level in zip(outer, inner, strict=False):
         if outer_level == "#":
             return True
