@@ -85,7 +85,8 @@ class EngineLoop:
         self._waiting: dict[WorkSource, None] = {}  # These wait for room, in the order of their coming.
         self._has_garbage = False  # An engine ran out of memory, and what is left of it must go first.
         self._soon = False
-        self._resume_s = 0.0  # If the store has asked for a pause, no turn begins before this time.
+        self._pause: asyncio.TimerHandle | None = None  # The store has asked that no turn begin before this.
+        self.may_pause = True
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = 0.0
         self._retry: asyncio.TimerHandle | None = None
@@ -144,7 +145,7 @@ class EngineLoop:
         engine, self.engine, self._soon = self.engine, None, True
         self._release_store()
         self._reopener.shutdown()
-        for timer in filter(None, (self._timer, self._retry, self._reclaim)):
+        for timer in filter(None, (self._timer, self._retry, self._reclaim, self._pause)):
             timer.cancel()
         if engine:
             engine.commit()
@@ -165,11 +166,8 @@ class EngineLoop:
         return engine
 
     def _turn(self) -> None:
-        if self._resume_s:
-            left_s, self._resume_s = self._resume_s - self.loop.time(), 0.0
-            if left_s > 0:
-                self.loop.call_later(left_s, self._turn)
-                return
+        if self._pause:
+            return
         self._soon = False
         active, self._active, clock = self._active, {}, self.clock
         self.busy_since_ns = clock.stop_listening()
@@ -185,8 +183,8 @@ class EngineLoop:
             active = self._work(active, engine)
             if engine:
                 self._served = active if engine.run_turn(send_replies) else {}
-                if pause_s := engine.writes.store.pause_s():
-                    self._resume_s = self.loop.time() + pause_s
+                if (pause_s := engine.writes.store.pause_s()) and self.may_pause:
+                    self._pause = self.loop.call_later(pause_s, self._end_pause)
             else:
                 send_replies()
         except Exception as error:
@@ -244,6 +242,11 @@ class EngineLoop:
             if self._timer:
                 self._timer.cancel()
             self._timer, self._timer_s = self.loop.call_later(sleep_s, self._on_timer), at_s
+
+    def _end_pause(self) -> None:
+        self._pause = None
+        if self._soon:
+            self._turn()
 
     def _on_timer(self) -> None:
         self._timer = None

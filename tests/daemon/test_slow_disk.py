@@ -204,3 +204,10 @@ def test_no_turn_begins_during_a_pause_that_the_store_has_asked_for(in_process):
     start_s, rig.store.pause_s = now_s(), lambda: pauses.pop() if pauses else 0
     assert [publisher.publish(payload)["offsets"] for payload in "ab"] == [[1], [2]]
     assert now_s() - start_s > 0.19
+
+
+def test_a_daemon_that_is_stopping_does_not_pause(in_process):
+    rig = in_process(one_queue())
+    publisher = rig.connect()
+    rig.engine_loop.may_pause, rig.store.pause_s = False, lambda: 3600
+    assert [publisher.publish(payload)["offsets"] for payload in "ab"] == [[1], [2]]

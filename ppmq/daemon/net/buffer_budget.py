@@ -104,6 +104,10 @@ class BufferBudget:
     def total_bytes(self) -> int:
         return sum(p.total_bytes for p in (self._reading, self._deferred, self._writing, self._prefetched))
 
+    def holds_input(self) -> bool:
+        """Say whether a large request is being read, or waits until more of it may be."""
+        return self._reading.total_bytes > 0
+
     def hold_input(self, holder: Holder, size_bytes: int) -> None:
         if size_bytes >= ALLOWANCE_BYTES or holder in self._reading.sizes:
             self._hold_input(self._reading, holder, size_bytes if size_bytes >= ALLOWANCE_BYTES else 0)
