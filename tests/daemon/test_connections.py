@@ -164,3 +164,25 @@ def test_the_last_acks_of_a_worker_that_leaves_at_once_count(serve):
     worker.send(acks=[worker.take()[0]["Key"]], **QUEUE)
     worker.close()
     eventually(lambda: daemon.counts()["acked"] == 1)
+
+
+def test_sigterm_stores_large_frames_that_wait_for_buffers(serve):
+    daemon = serve(Limits={"BufferedBytes": "2MiB", "FrameBytes": "1MiB", "PayloadBytes": "512KiB"})
+    senders = [daemon.connect() for _ in range(100)]
+    assert all(sender.publish("first")["ok"] for sender in senders)
+    daemon.process.send_signal(signal.SIGSTOP)
+    for sender in senders:
+        sender.sock.sendall(frame("x" * 100_000) + b"\n")
+    daemon.process.send_signal(signal.SIGTERM)
+    assert daemon.stop(signal.SIGCONT) == 0
+    assert daemon.start().counts()["ready"] == 200
+
+
+def test_a_frame_without_an_id_whose_check_for_room_takes_several_turns_is_stored_in_its_place(serve):
+    names = [f"s{number}" for number in range(20)]
+    topic = {"Name": "t", "Subscribers": names, "Dedupe": True, "MaxQueued": 400, "WhenFull": "reject"}
+    publisher = serve(Topics=[topic], Subscribers=[{"Name": name} for name in names]).connect()
+    messages = [{"Key": str(number)} for number in range(400)]
+    for _ in range(2):
+        publisher.send(topic="t", messages=messages)
+    assert publisher.ask(topic="t", messages=messages[:1])["offsets"] == [801]

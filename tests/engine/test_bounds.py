@@ -8,6 +8,7 @@ from ppmq.config.options import subscriber_options
 from ppmq.config.settings import Binding
 from ppmq.engine.core import effort
 from ppmq.engine.core.host import ConfigReload
+from ppmq.engine.publish import capacity
 from ppmq.storage.memory import MemoryStore
 from tests.engine.harness import EngineHarness, HandClock, one_queue
 from tests.rig import payloads
@@ -290,3 +291,31 @@ def test_plain_messages_push_groups_out_of_a_full_queue_over_several_turns():
     b.publish(*["new" + "x" * 100] * 10_000)
     assert b.counts() == {"ready": 10_000, "dropped": 10_000}
     assert b.store.most_keys < TURN_KEYS
+
+
+def full_deduped_queues():
+    b = start(names=NAMES, Dedupe=True, MaxQueued=400, WhenFull="reject")
+    b.publish(*numbered(400))
+    return b
+
+
+def test_the_check_for_room_in_many_full_queues_takes_several_turns_and_looks_at_each_once(monkeypatch):
+    b, turns, growth = full_deduped_queues(), [0], capacity._growth
+
+    def counted(*args):
+        turns[-1] += 1
+        return growth(*args)
+
+    monkeypatch.setattr(capacity, "_growth", counted)
+    running = b.admin.tell(id=1, topic="t", messages=numbered(400))
+    while turns.append(0) or (reply := b.engine.resume(running)) is None:
+        b.turn()
+    assert (reply["offsets"][0], sum(turns)) == (401, len(NAMES))
+    assert max(turns) <= 1 + effort.TURN // (400 * effort.KEYED_MESSAGE)
+
+
+def test_a_check_for_room_that_was_given_up_does_not_vouch_for_another_batch():
+    b = full_deduped_queues()
+    b.admin.tell(id=1, topic="t", messages=numbered(400))
+    refusal = b.admin.ask(topic="t", messages=numbered(400, 1))
+    assert (refusal["code"], "'s0'" in refusal["message"]) == ("queue_full", True)

@@ -10,7 +10,7 @@ from ppmq.daemon.logs import log
 from ppmq.engine.commands.request import LongReply, NoReplyRoom, Reply
 from ppmq.engine.core.client import Client
 from ppmq.engine.engine import Engine
-from ppmq.engine.publish.capacity import NoRoom
+from ppmq.engine.publish.capacity import CheckUnfinished, NoRoom
 from ppmq.protocol.errors import Code, Refused
 from ppmq.protocol.framer import BadFrame
 from ppmq.protocol.frames import Frame, FrameId
@@ -77,7 +77,7 @@ class RequestStream:
         except Refused as refusal:
             if engine:
                 self._held_ids.pop()
-            if isinstance(refusal, NoReplyRoom):
+            if isinstance(refusal, NoReplyRoom | CheckUnfinished):
                 self._postponed = (frame, frame_bytes)
                 return False
             if isinstance(refusal, NoRoom) and frame.id is None and not (engine and self.client.consumes):

@@ -100,10 +100,7 @@ def check(request: Request) -> _Checked:
         if split := state.idempotency.split_duplicates(frame.topic or "", stored_in, batch, known):
             batch = split.fresh
     if batch.messages:
-        if frame.id is None:
-            check_room(request, topic, batch)
-        else:
-            state.publisher.check_room(topic, batch)
+        check_room(request, topic, batch)
     return topic, batch, key, split, producer
 
 
@@ -202,13 +199,13 @@ def _check_rights(request: Request, name: str) -> None:
 
 def check_room(request: Request, topic: Topic | None, batch: Batch) -> None:
     """A frame without an id cannot be told of a refusal, so it is given more leeway."""
-    frame, publisher = request.frame, request.state.publisher
+    frame, publisher, progress = request.frame, request.state.publisher, request.client.room_check
     if frame.id is not None:
-        publisher.check_room(topic, batch)
+        publisher.check_room(topic, batch, progress)
         return
     overflow = Overflow.ALWAYS if request.client.consumes else Overflow.WHEN_EMPTY
     try:
-        publisher.check_room(topic, batch, overflow, _ACK_RESERVE_BYTES if frame.acks else 0)
+        publisher.check_room(topic, batch, progress, overflow, _ACK_RESERVE_BYTES if frame.acks else 0)
     except NoRoom:
         if frame.acks:
             consume.resend_later(request)

@@ -41,6 +41,13 @@ class WatchOptions(Struct, frozen=True):
     info: Any = None
 
 
+class RoomCheck(Struct):
+    """How far the check for room has got with a batch that is too costly to check in one turn."""
+
+    digest: int = 0  # This is the batch's hash.
+    growths: dict[int, int] = {}  # By its id, each queue that was looked at would gain this many messages.
+
+
 class Client:
     """It outlives an engine that is thrown away, so that the next one can take up what it has asked for."""
 
@@ -62,6 +69,7 @@ class Client:
         self.reserve_reply: Callable[[bool], bool] = lambda wait: True
         # Under these rights it was last found to be allowed every address of this topic.
         self.publishes_all: tuple[Access, str] | None = None
+        self.room_check = RoomCheck()
         self._id = ""
 
     def who(self) -> str:

@@ -1,7 +1,10 @@
 """Whether a topic has room for a batch, under its MaxQueued and MaxBytes."""
 
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
+from ppmq.engine.core import effort
+from ppmq.engine.core.client import RoomCheck
 from ppmq.engine.log.batch import Batch
 from ppmq.engine.queue.queue import Queue
 from ppmq.engine.queue.reference import DEAD
@@ -22,6 +25,10 @@ class QueuesBehind(NoRoom):
     """Whether the batch fits depends on which queues take the messages that are still on their way."""
 
 
+class CheckUnfinished(QueuesBehind):
+    """One turn cannot count what each queue would gain. The check goes on when the frame is handled again."""
+
+
 class Overflow(IntEnum):
     """How far a publish may pass MaxQueued and MaxBytes. Only one that cannot be told of a refusal may."""
 
@@ -30,15 +37,18 @@ class Overflow(IntEnum):
     ALWAYS = 2
 
 
-def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
+def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow, check: RoomCheck | None) -> None:
+    """With a `check` to keep its progress in, this does no more than a turn's work in one call."""
     settings, is_unsure = topic.settings, False
     if limit := settings.max_queued:
-        unqueued = topic.unqueued_count()
+        unqueued, near = topic.unqueued_count(), {}
         for name, queue in topic.queues.items():
             size = queue.store.size() + topic.reserved
-            if size + unqueued + len(batch.messages) <= limit or (overflow and not size + unqueued):
-                continue
-            if (count := _growth(queue, batch.messages)) and size + unqueued + count > limit:
+            if size + unqueued + len(batch.messages) > limit and (size + unqueued or not overflow):
+                near[queue] = name, size
+        for queue, count in _growths(near, batch, check) if near else ():
+            name, size = near[queue]
+            if count and size + unqueued + count > limit:
                 if size + count <= limit:
                     is_unsure = True
                     continue
@@ -69,6 +79,28 @@ def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow) -> None:
             f"{topic.unqueued_count()} messages have yet to reach the queues of topic {quoted(topic.name)}, "
             f"and MaxQueued is {settings.max_queued}",
         )
+
+
+def _growths(queues: Iterable[Queue], batch: Batch, check: RoomCheck | None) -> Iterator[tuple[Queue, int]]:
+    """Yield what each queue would gain. Raise CheckUnfinished if that must go on in a later turn."""
+    known: dict[int, int] = {}
+    if check and check.growths:
+        if check.digest == hash(batch.encoded):
+            known = check.growths
+        check.growths = {}
+    spent = 0
+    for queue in queues:
+        if queue.id not in known:
+            if check and spent > effort.TURN:
+                check.digest, check.growths = hash(batch.encoded), known
+                raise CheckUnfinished(Code.QUEUE_FULL, "the check for room is not finished")
+            each = (
+                effort.ORDERED_MESSAGE * len(queue.routes)
+                + effort.KEYED_MESSAGE * queue.topic_settings.dedupe
+            )
+            spent += each * len(batch.messages)
+            known[queue.id] = _growth(queue, batch.messages)
+        yield queue, known[queue.id]
 
 
 def _growth(queue: Queue, messages: list[Message]) -> int:

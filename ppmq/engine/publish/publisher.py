@@ -2,6 +2,7 @@
 
 from ppmq.engine.calls.registry import Calls
 from ppmq.engine.core import effort
+from ppmq.engine.core.client import RoomCheck
 from ppmq.engine.core.context import Context
 from ppmq.engine.log.batch import (
     CALL,
@@ -66,16 +67,22 @@ class Publisher:
         self._granted_bytes = 0  # Until the next flush, the disk has room for this many staged bytes.
 
     def check_room(
-        self, topic: Topic | None, batch: Batch, overflow: Overflow = Overflow.NEVER, reserve_bytes: int = 0
+        self,
+        topic: Topic | None,
+        batch: Batch,
+        check: RoomCheck | None = None,
+        overflow: Overflow = Overflow.NEVER,
+        reserve_bytes: int = 0,
     ) -> None:
         """Raise NoRoom unless the topic and the disk can take the batch. A topic not yet made is None.
 
-        The batch may use `reserve_bytes` of the space that a full disk keeps for acks.
+        A caller that passes a `check` must try again after CheckUnfinished. The batch may use `reserve_bytes`
+        of the space that a full disk keeps for acks.
         """
         is_limited = topic and (topic.settings.max_queued or topic.settings.max_bytes)
         if topic and is_limited and topic.settings.when_full == "reject" and overflow != Overflow.ALWAYS:
             self.flush()
-            check_topic_limits(topic, batch, overflow)
+            check_topic_limits(topic, batch, overflow, check)
         staged_bytes = self._staged_bytes + batch.size_bytes
         if staged_bytes <= self._granted_bytes or (not reserve_bytes and self._ask_ahead(staged_bytes)):
             return
