@@ -116,7 +116,7 @@ def test_bodies_that_are_refused_or_cut_short_leave_nothing_in_memory(site):
             sock.sendall(head + body)
             sock.shutdown(socket.SHUT_WR)
             assert sock.recv(1000).startswith(b"HTTP/1.1 400")
-    assert daemon.ask()["buffers"]["bytes"] == 0
+    assert daemon.ask(command="STATS")["buffers"]["bytes"] == 0
     assert memory_bytes(daemon) - before_bytes < 30 * MIB
 
 
