@@ -45,8 +45,11 @@ class Body:
         limit_s = self._limits.frame_time_ns / 1e9
         # The reader gets its turn first, in case the last of the body came with the end.
         self._connection.on_ended = partial(asyncio.get_running_loop().call_soon, self._stop_waiting)
+        body, is_whole = bytearray(), False
         try:
-            return await self._read(_Gunzip() if "gzip" in encoding else None)
+            await self._read(body, _Gunzip() if "gzip" in encoding else None)
+            is_whole = True
+            return body
         except TimeoutError:
             raise web.HTTPRequestTimeout(
                 text=f"the body did not arrive within {limit_s:g}s (Limits.FrameTime)\n"
@@ -55,12 +58,13 @@ class Body:
             raise Refused(Code.INVALID, f"the body is no whole gzip stream: {error}") from None
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refused(Code.INVALID, "the body's chunks are malformed") from None
-        except EOFError as error:
-            error.__traceback__ = None  # The request keeps the error, and its traceback would keep the body.
+        except EOFError:
             raise Refused(Code.INVALID, "the connection ended in the middle of the body") from None
         except MemoryError:
             raise memory.no_memory_for(self._sent_bytes) from None
         finally:
+            if not is_whole:
+                body.clear()  # aiohttp keeps errors in cycles, and their tracebacks would keep the body.
             self._connection.on_ended = None
             self._connection.want_body(False)
 
@@ -82,8 +86,7 @@ class Body:
         log.warning("closing a POST that stalls while others wait for its share of BufferedBytes")
         self._connection.abort()
 
-    async def _read(self, gunzip: "_Gunzip | None") -> bytearray:
-        body = bytearray()
+    async def _read(self, body: bytearray, gunzip: "_Gunzip | None") -> None:
         while data := await self._next_data():
             self._sent_bytes += len(data)
             self._check_size(self._sent_bytes)
@@ -100,7 +103,6 @@ class Body:
                     await self._room.wait()
         if gunzip:
             gunzip.finish()
-        return body
 
     async def _next_data(self) -> bytes:
         self._connection.large_reads = self._budget.has_shared_input()

@@ -49,6 +49,7 @@ def routes(daemon: Daemon, guard: Guard) -> list[web.RouteDef]:
                 daemon.connections.refusals[refusal.code] += 1
                 log.warning("refused a POST: %s", refusal)
                 if refusal.code == Code.DENIED and access.user == ANONYMOUS:
+                    refusal.__traceback__ = None  # aiohttp keeps errors in cycles, and this has the body.
                     # Many clients send their password only once they are asked for it.
                     raise unauthorized(refusal.message) from None
                 response = responses.of_refusal(refusal)

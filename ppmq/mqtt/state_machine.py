@@ -236,12 +236,15 @@ class MqttStateMachine:
                     self._handle(sessions, session, first_byte, body)
         except FatalProtocolError as found:
             fault = found  # The packets before the bad one still take effect.
-        if acked:
-            sessions.acknowledge(session, acked, 1, refused=False)
-        if publishing:
-            publishing.flush()
-        if fault:
-            raise fault
+        try:
+            if acked:
+                sessions.acknowledge(session, acked, 1, refused=False)
+            if publishing:
+                publishing.flush()
+            if fault:
+                raise fault
+        finally:
+            del fault  # Its traceback refers to this frame, and that cycle would keep the packets.
         if goodbye is not None:
             self.end(sessions, f"it sent DISCONNECT{f' with reason {goodbye:#04x}' if goodbye else ''}")
 

@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 from base64 import b64encode
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -118,6 +118,20 @@ def test_bodies_that_are_refused_or_cut_short_leave_nothing_in_memory(site):
             assert sock.recv(1000).startswith(b"HTTP/1.1 400")
     assert daemon.ask(command="STATS")["buffers"]["bytes"] == 0
     assert memory_bytes(daemon) - before_bytes < 30 * MIB
+
+
+@pytest.mark.parametrize(("route_key", "missing_bytes", "status"), [(b"b", 0, b"401"), (b"a", 1, b"408")])
+def test_bodies_that_lack_a_login_or_their_end_leave_nothing_in_memory(
+    site, route_key, missing_bytes, status
+):
+    daemon, body = site(Anonymous={"Publish": ["t/a"]}, Limits={"FrameTime": "300ms"}), b"x" * 4 * MIB
+    head = b"POST /topics/t?route_key=%b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    before_bytes = memory_bytes(daemon)
+    for _ in range(15):
+        with daemon.dial() as sock, suppress(ConnectionError):  # A busy machine may send too slowly.
+            sock.sendall(head % (route_key, len(body) + missing_bytes) + body)
+            assert sock.recv(12)[-3:] in (status, b"408")
+    assert memory_bytes(daemon) - before_bytes < 35 * MIB
 
 
 def test_it_goes_by_the_users_rights(site):

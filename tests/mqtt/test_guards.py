@@ -5,7 +5,7 @@ from scramp import ScramClient
 
 from ppmq.config.listeners import MqttSettings
 from tests.mqtt.device import AUTH, OPEN, connect_packet, packed, packet, publish_packet, text, unpacked
-from tests.network_rig import PASSWORD, user
+from tests.network_rig import MIB, PASSWORD, memory_bytes, user
 
 SCRAM = "SCRAM-SHA-256"
 ANN, BOB = ("ann", PASSWORD), ("bob", PASSWORD)
@@ -45,6 +45,16 @@ def test_a_reload_reaches_what_is_queued_and_who_is_connected(broker):
     assert bob.dismissal() == 0x87
     assert mq.resume("ann", login=ANN).drain(1) == ["b"]
     assert mq.stats()["drops"] == {"denied": 1}
+
+
+def test_large_packets_that_end_their_connections_leave_nothing_in_memory(broker):
+    mq = broker()
+    before_bytes = memory_bytes(mq.daemon)
+    for _ in range(20):
+        device = mq.connect()
+        device.sock.sendall(publish_packet("a/#", "x" * 2 * MIB))
+        assert device.dismissal() == 0x90
+    assert memory_bytes(mq.daemon) - before_bytes < 30 * MIB
 
 
 def prove(device, name, password, again=False):
