@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from ppmq.config.listeners import MqttSettings
+from ppmq.engine.core import effort
 from ppmq.engine.log.batch import Batch, MqttOrigin, PublishOptions, make_batch
 from ppmq.engine.mqtt_sessions.registry import Sessions
 from ppmq.engine.mqtt_sessions.session import Session
@@ -60,6 +61,9 @@ class Publishing:
         self._topic, self._qos = "", 0
         self._messages: list[Message] = []
         self._packet_ids: list[int] = []
+        self._batch_limit = 0  # A batch for its present topic may have this many messages.
+        self._effort_limit = sessions.ingress.spent_effort() + effort.TURN
+        self.is_spent = False  # Its batches have cost a turn's effort, so further packets should wait.
 
     def take(self, publish: Publish) -> None:
         """Add a publish to the batch, or reject it. This may raise FatalProtocolError."""
@@ -92,7 +96,7 @@ class Publishing:
             self._qos = qos
         self._messages.append(message)
         self._packet_ids.append(publish.packet_id)
-        if publish.retain:
+        if publish.retain or len(self._messages) >= self._batch_limit:
             self.flush()
 
     def take_alike(self, taken: list[wire.Packet], start: int) -> int:
@@ -107,7 +111,8 @@ class Publishing:
         id_at, route_key, packet_ids = len(head), self._route_key, self._packet_ids
         payload_at = id_at + 2 * qos + is_v5
         most_bytes, index = payload_at + self._limits.payload_bytes, start
-        stop = min(len(taken), start + self._quota) if qos else len(taken)
+        stop = min(len(taken), start + self._batch_limit - len(messages_so_far))
+        stop = min(stop, start + self._quota) if qos else stop
         with suppress(UnicodeDecodeError):
             while index < stop:
                 first_byte, body = taken[index]
@@ -140,6 +145,7 @@ class Publishing:
             taken, packet_ids = self._messages, self._packet_ids
             self._messages, self._packet_ids = [], []
             self._store(taken, packet_ids)
+            self.is_spent = self._sessions.ingress.spent_effort() > self._effort_limit
 
     def _store(self, taken: list[Message], packet_ids: list[int]) -> None:
         ingress, session, qos = self._sessions.ingress, self._session, self._qos
@@ -198,6 +204,8 @@ class Publishing:
         if topic != self._topic and self._messages:
             self.flush()  # This may create a topic, so the name is resolved again.
             topic, route_key = self._sessions.ingress.resolve(name)
+        if topic != self._topic:
+            self._batch_limit = self._sessions.ingress.batch_limit(topic)
         self._name, self._topic, self._route_key = raw, topic, route_key
 
     def _follow_alias(self, publish: Publish) -> None:

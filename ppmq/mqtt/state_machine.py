@@ -222,6 +222,9 @@ class MqttStateMachine:
                     publishing.take(publish := packets.publish(first_byte, body, version))
                     if index < count and taken[index][1].startswith(publish.name, 2):
                         index = publishing.take_alike(taken, index)
+                    if publishing.is_spent:
+                        self.framer.put_back(taken[index:])
+                        break
                 elif first_byte == wire.PUBACK and len(body) == 2 and body != b"\0\0":
                     acked.append(body[0] << 8 | body[1])
                 elif first_byte == wire.PUBREL:

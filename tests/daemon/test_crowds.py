@@ -1,17 +1,28 @@
 """Many connections together get a bounded turn and a bounded share of the buffers."""
 
 import asyncio
+import select
 import socket
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
-from msgspec import json
+from msgspec import json, structs
 
+from ppmq.config.listeners import MqttSettings
+from ppmq.config.options import subscriber_options
+from ppmq.config.settings import Binding
+from ppmq.config.users import Rights
 from ppmq.daemon.fair_share import HALF_BYTES, HALF_NS, FairShare
 from ppmq.daemon.listening_clock import ListeningClock
+from ppmq.daemon.mqtt.connection import MqttConnection
 from ppmq.daemon.net.socket_layer import SocketLayer
+from ppmq.engine.core import effort
+from ppmq.engine.publish import capacity
 from ppmq.protocol.limits import KIB, MIB, Limits
 from tests.engine.harness import HandClock, one_queue
+from tests.mqtt.device import connect_packet, publish_packet
+from tests.rig import payloads
 
 QUEUE = {"topic": "t", "subscriber": "s"}
 SMALL_BUDGET = Limits(frame_bytes=2 * MIB, payload_bytes=MIB, buffered_bytes=4 * MIB)
@@ -280,3 +291,41 @@ def test_a_subscriber_that_has_nothing_to_do_and_does_not_read_makes_way(in_proc
     for _ in range(6):
         rig.budget.tick()
     assert worker.take()
+
+
+@pytest.mark.parametrize("room", [1000, 100])
+def test_mqtt_publishes_to_many_queues_near_their_limit_take_several_turns(in_process, monkeypatch, room):
+    names, listener = [f"s{number}" for number in range(100)], MqttSettings(":1883")
+    settings = one_queue({"MaxQueued": room}, mqtt=(listener,), anonymous=Rights(publish=("#",)))
+    bindings = tuple(Binding(name, f"to/{name}") for name in names)
+    rig = in_process(
+        structs.replace(
+            settings,
+            subscribers=tuple(subscriber_options(name, {}) for name in names),
+            topics=(structs.replace(settings.topics[0], subscribers=bindings),),
+        )
+    )
+    checked, growth = Counter(), capacity._growth
+
+    def counted(queue, messages):
+        checked[rig.engine_loop.busy_since_ns] += len(messages)
+        rig.clock.tick(1e-9)  # So each turn begins at another time.
+        return growth(queue, messages)
+
+    monkeypatch.setattr(capacity, "_growth", counted)
+    rig.connect().ok(topic="t", messages=[{"RouteKey": f"to/{name}"} for name in names[:-1]] * (room // 100))
+    checked.clear()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as device,
+    ):
+        limits = rig.shared.connection_limits
+        rig.attach(server.accept()[0], lambda: SocketLayer(MqttConnection(rig.shared, listener), limits))
+        device.sendall(connect_packet("d"))
+        rig.settle()
+        device.recv(1000)
+        device.sendall(b"".join(publish_packet("t/to/s99", str(n), qos=0) for n in range(2000)) + b"\xc0\0")
+        rig.until(lambda: select.select([device], [], [], 0)[0])
+    page = rig.connect().ok(command="PEEK", topic="t", subscriber="s99", limit=1000)
+    assert payloads(page["messages"]) == list(map(str, range(room)))
+    assert max(checked.values()) < 3 * effort.TURN

@@ -1,7 +1,9 @@
 """Maps MQTT's topic names to topics, and hands MQTT's publishes to the Publisher."""
 
+import sys
 from contextlib import nullcontext
 
+from ppmq.engine.core import effort
 from ppmq.engine.core.access import address
 from ppmq.engine.log.batch import Batch, MqttOrigin
 from ppmq.engine.mqtt_sessions.acl import AclCache
@@ -27,7 +29,8 @@ class MqttIngress:
         router: SessionRouter,
         acl: AclCache,
     ) -> None:
-        self._writes, self._observers = services.context.writes, services.observers
+        self._context, self._writes = services.context, services.context.writes
+        self._observers = services.observers
         self._catalog, self._topics = catalog, catalog.topics
         self._publisher, self._router, self._acl = publisher, router, acl
 
@@ -46,9 +49,22 @@ class MqttIngress:
                 return head, name[end + 1 :] or None
         return BUILT_IN_TOPIC, name
 
+    def spent_effort(self) -> int:
+        """Return how much the present turn has spent."""
+        return self._context.effort
+
+    def batch_limit(self, topic_name: str) -> int:
+        """Return the most messages whose room in all of the topic's queues can be checked in one turn."""
+        topic = self._topics.loaded.get(topic_name)
+        if not (topic and topic.settings.max_queued):
+            return sys.maxsize
+        return 1 + effort.TURN // (1 + len(topic.queues) * (1 + effort.KEYED_MESSAGE * topic.settings.dedupe))
+
     def check_room(self, topic_name: str, batch: Batch) -> None:
         """Raise Refused unless the batch may be published."""
-        self._publisher.check_room(self._topics.get(topic_name), batch)
+        if topic := self._topics.get(topic_name):
+            self._context.effort += len(topic.queues)  # However small the batch is, each queue is looked at.
+        self._publisher.check_room(topic, batch)
         first, user = batch.messages[0], _origin(batch).user
         if first.retain and not self.may_retain(topic_name, first, user):
             limit = self._acl.settings.limits.retained

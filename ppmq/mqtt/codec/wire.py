@@ -65,6 +65,11 @@ class PacketFramer:
         self._buffer = bytearray(data[start:])
         return packets
 
+    def put_back(self, packets: list[Packet]) -> None:
+        """Have `take` return these packets again, before any others."""
+        self._buffer[:0] = b"".join(packet(first_byte, body) for first_byte, body in packets)
+        self._needed_bytes = 2
+
 
 class Reader:
     """Reads the fields of one packet in order. A malformed field raises FatalProtocolError."""
