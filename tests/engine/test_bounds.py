@@ -319,3 +319,23 @@ def test_a_check_for_room_that_was_given_up_does_not_vouch_for_another_batch():
     b.admin.tell(id=1, topic="t", messages=numbered(400))
     refusal = b.admin.ask(topic="t", messages=numbered(400, 1))
     assert (refusal["code"], "'s0'" in refusal["message"]) == ("queue_full", True)
+
+
+def test_a_batch_is_not_refused_for_keys_that_another_has_stored_during_its_check():
+    b = start(names=NAMES, Dedupe=True, MaxQueued=500, WhenFull="reject")
+    b.publish(*numbered(200))
+    running = b.connect().tell(id=1, topic="t", messages=numbered(450))
+    b.publish(*numbered(450))
+    while (reply := b.engine.resume(running)) is None:
+        b.turn()
+    assert (len(reply["offsets"]), b.counts(subscriber="s0")["ready"]) == (450, 450)
+
+
+def test_a_schedules_tick_is_published_though_its_check_for_room_is_long(monkeypatch):
+    b = start(names=NAMES, Dedupe=True, MaxQueued=1, WhenFull="reject")
+    b.publish(*numbered(1))
+    b.admin.ok(command="DECLARE", schedule="x", topic="t", options={"Cron": "* * * * * *", "Key": "k0"})
+    monkeypatch.setattr(effort, "TURN", 100)
+    b.clock.tick(1)
+    b.settle()
+    assert b.topic()["offset"] == 2

@@ -230,7 +230,7 @@ class NativeConnection(BaseConnection, asyncio.BufferedProtocol):
 
     def close_not_leader(self, cause: str) -> None:
         """Close, because another node leads. A deferred frame is dropped, so it is not stored long after."""
-        self._requests.deferred = None
+        self._requests.drop_unconfirmable()
         self._fail(BadFrame(Code.UNAVAILABLE, cause))
 
     def _feed(self, data: Data) -> None:

@@ -32,6 +32,7 @@ class RequestStream:
         self.deferred: tuple[Frame, int] | None = None
         # The deferred frame is not tried before this time, since each try checks all of its messages again.
         self._retry_s = 0.0
+        self._tried_s = 0.0  # The present try has taken this long, in all of its turns.
         self._running: tuple[FrameId | None, LongReply] | None = None
         self._running_bytes = 0
         # This is set while a command, whether postponed or running, waits for room for a large reply.
@@ -97,15 +98,14 @@ class RequestStream:
         """Go on with the frame that is deferred or running, and return whether the next may follow."""
         if self._auth:
             return not self._login.is_checking() and self._finish_login(self._auth.id)
-        if self._postponed:
-            (frame, frame_bytes), self._postponed = self._postponed, None
-            return self.take(engine, frame, frame_bytes)
-        if self.deferred:
-            if (start_s := monotonic()) < self._retry_s and not self.client.consumes:
+        if waiting := self._postponed or self.deferred:
+            if (start_s := monotonic()) < self._retry_s and self.deferred and not self.client.consumes:
                 return False
-            (frame, frame_bytes), self.deferred = self.deferred, None
-            taken, end_s = self.take(engine, frame, frame_bytes), monotonic()
-            self._retry_s = end_s + _RETRY_PAUSE * (end_s - start_s) if self.deferred else 0
+            self._postponed = self.deferred = None
+            taken, end_s = self.take(engine, *waiting), monotonic()
+            tried_s = self._tried_s + end_s - start_s
+            self._tried_s = tried_s if self._postponed else 0
+            self._retry_s = end_s + _RETRY_PAUSE * tried_s if self.deferred else 0
             return taken
         if self._running and engine:
             frame_id, running = self._running
@@ -136,6 +136,12 @@ class RequestStream:
             log.warning("refused a frame: %s", refusal)
             if last:
                 self._hold(reply)
+
+    def drop_unconfirmable(self) -> None:
+        """Drop a frame without an id that waits for room, or for the end of the check for it."""
+        self.deferred = None
+        if self._postponed and self._postponed[0].id is None:
+            self._postponed = None
 
     def abandon_login(self) -> FrameId | None:
         """Forget the AUTH that is under way, if any, and return its id."""

@@ -87,7 +87,9 @@ def listing(request: Request, topics: str, limit: int | None) -> Generator[None,
 
 
 def _tick(state: State, access: Access, topic: str, message: Message) -> Request:
-    return Request(state, Client(_NoSink(), access), Frame(id=0, topic=topic, messages=[message]), 0)
+    client = Client(_NoSink(), access)
+    client.room_check = None  # Each try has a new client, so a check that was put off would never end.
+    return Request(state, client, Frame(id=0, topic=topic, messages=[message]), 0)
 
 
 def _own(request: Request) -> tuple[Schedule, Maker]:

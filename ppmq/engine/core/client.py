@@ -69,7 +69,7 @@ class Client:
         self.reserve_reply: Callable[[bool], bool] = lambda wait: True
         # Under these rights it was last found to be allowed every address of this topic.
         self.publishes_all: tuple[Access, str] | None = None
-        self.room_check = RoomCheck()
+        self.room_check: RoomCheck | None = RoomCheck()  # Without one, a check is never put off.
         self._id = ""
 
     def who(self) -> str:

@@ -1,6 +1,5 @@
 """Whether a topic has room for a batch, under its MaxQueued and MaxBytes."""
 
-from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 from ppmq.engine.core import effort
@@ -39,15 +38,22 @@ class Overflow(IntEnum):
 
 def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow, check: RoomCheck | None) -> None:
     """With a `check` to keep its progress in, this does no more than a turn's work in one call."""
-    settings, is_unsure = topic.settings, False
+    settings, is_unsure, known = topic.settings, False, _take_progress(check, batch)
     if limit := settings.max_queued:
-        unqueued, near = topic.unqueued_count(), {}
+        unqueued, spent = topic.unqueued_count(), 0
         for name, queue in topic.queues.items():
             size = queue.store.size() + topic.reserved
-            if size + unqueued + len(batch.messages) > limit and (size + unqueued or not overflow):
-                near[queue] = name, size
-        for queue, count in _growths(near, batch, check) if near else ():
-            name, size = near[queue]
+            if size + unqueued + len(batch.messages) <= limit or (overflow and not size + unqueued):
+                continue
+            count = known.get(queue.id)
+            # A count from an earlier turn refuses nothing, since others may have stored those keys since.
+            if count is None or (count and size + count > limit):
+                if check and spent > effort.TURN:
+                    check.digest, check.growths = hash(batch.encoded), known
+                    raise CheckUnfinished(Code.QUEUE_FULL, "the check for room is not finished")
+                spent += (cost := _growth_effort(queue) * len(batch.messages))
+                queue.context.effort += cost
+                count = known[queue.id] = _growth(queue, batch.messages)
             if count and size + unqueued + count > limit:
                 if size + count <= limit:
                     is_unsure = True
@@ -81,26 +87,17 @@ def check_topic_limits(topic: Topic, batch: Batch, overflow: Overflow, check: Ro
         )
 
 
-def _growths(queues: Iterable[Queue], batch: Batch, check: RoomCheck | None) -> Iterator[tuple[Queue, int]]:
-    """Yield what each queue would gain. Raise CheckUnfinished if that must go on in a later turn."""
-    known: dict[int, int] = {}
-    if check and check.growths:
-        if check.digest == hash(batch.encoded):
-            known = check.growths
-        check.growths = {}
-    spent = 0
-    for queue in queues:
-        if queue.id not in known:
-            if check and spent > effort.TURN:
-                check.digest, check.growths = hash(batch.encoded), known
-                raise CheckUnfinished(Code.QUEUE_FULL, "the check for room is not finished")
-            each = (
-                effort.ORDERED_MESSAGE * len(queue.routes)
-                + effort.KEYED_MESSAGE * queue.topic_settings.dedupe
-            )
-            spent += each * len(batch.messages)
-            known[queue.id] = _growth(queue, batch.messages)
-        yield queue, known[queue.id]
+def _take_progress(check: RoomCheck | None, batch: Batch) -> dict[int, int]:
+    """Return what earlier turns have counted for this batch. It is kept only if the check stops again."""
+    if not (check and check.growths):
+        return {}
+    known, check.growths = check.growths, {}
+    return known if check.digest == hash(batch.encoded) else {}
+
+
+def _growth_effort(queue: Queue) -> int:
+    """Return what `_growth` costs for each message."""
+    return effort.ORDERED_MESSAGE * len(queue.routes) + effort.KEYED_MESSAGE * queue.topic_settings.dedupe
 
 
 def _growth(queue: Queue, messages: list[Message]) -> int:
