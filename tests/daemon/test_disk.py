@@ -256,17 +256,20 @@ def test_the_sync_comes_before_the_confirm_and_the_delivery(serve, tmp_path, pad
     daemon = serve()
     daemon.stop()
     calls = "trace=write,pwrite64,pwritev,pwritev2,writev,sendto,sendmsg,fsync,fdatasync"
-    daemon.start(["strace", "-D", "-y", "-s2000", "-e", calls, "-o", tmp_path / "trace", *PPMQ])
+    daemon.start(["strace", "-D", "-f", "-y", "-s2000", "-e", calls, "-o", tmp_path / "trace", *PPMQ])
     subscriber = daemon.connect().subscribe()
     daemon.ask(command="DECLARE", topic="other")  # The first commit after a start always goes to LevelDB.
     assert daemon.connect().publish("the-payload" + "." * padding)["ok"]
     subscriber.take()
     daemon.stop(signal.SIGTERM)
-    eventually(lambda: "+++ exited" in (tmp_path / "trace").read_text())
+    eventually(lambda: re.search(rf"{daemon.process.pid} +\+\+\+ exited", (tmp_path / "trace").read_text()))
 
     trace = (tmp_path / "trace").read_text()
     stored = re.search(r"write(?:64|v2?)?\(\d+<(\S+(?:\.log|/journal))>.*the-payload", trace)
     assert stored[1].endswith("journal") == (not padding)
-    synced = re.compile(rf"sync\(\d+<{re.escape(stored[1])}>\) += 0").search(trace, stored.end())
+    # Another thread may make the sync, and strace splits its line if any other call comes meanwhile.
+    resumed = r" <unfinished \.\.\.>\n(?:.*\n)*?\1 +<\.\.\. \w+ resumed>"
+    sync = rf"(?m)^(\d+) +\w+sync\(\d+<{re.escape(stored[1])}>(?:{resumed})?\) += 0"
+    synced = re.compile(sync).search(trace, stored.end())
     for shown in ("offsets", "the-payload"):
         assert re.search(rf"<(socket|UNIX).*{shown}", trace).start() > synced.end()
