@@ -78,6 +78,10 @@ class Level:
             raise StoreFailed("it cannot be opened")
         self._is_open = True
 
+    @property
+    def pacer(self):
+        return self
+
     def pause_after_s(self, size_bytes):
         if not size_bytes or self._disk.random.random() >= self._disk.failure_rate:
             return 0

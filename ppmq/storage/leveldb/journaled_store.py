@@ -107,7 +107,7 @@ class JournaledStore:
 
     def pause_s(self) -> float:
         size_bytes, self._unpaused_bytes = self._unpaused_bytes, 0
-        return self._level.pause_after_s(size_bytes)
+        return self._level.pacer.pause_after_s(size_bytes)
 
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         cause = self._level.no_space_reason(wanted_bytes + self._recent_bytes)

@@ -29,6 +29,7 @@ from ppmq.storage.leveldb.disk_space import MIB, DiskSpace
 from ppmq.storage.leveldb.file_check import Damage, corrupt_table
 from ppmq.storage.leveldb.folder import Folder
 from ppmq.storage.leveldb.large_records import POINTER_BYTES, LargeRecords, has_large_record, is_pointer
+from ppmq.storage.leveldb.pacing import Pacer
 from ppmq.storage.leveldb.snapshot import LevelSnapshot
 
 _ENTRY_BYTES = 32  # LevelDB adds about this much to a key and its tombstone.
@@ -39,10 +40,6 @@ _MANY_MISSES = 1000
 _RETRY_S = 2  # A compaction that failed is tried again after this long.
 # A store of this size is cheap to rewrite, and no larger than LevelDB's own slack.
 _SMALL_STORE_BYTES = 32 * MIB
-# At 12 unmerged tables, LevelDB stops all writes until a compaction has ended. From the first of these counts
-# on, writes are held to the rate beside it, in bytes a second.
-_RATES = {8: 16 * MIB, 9: 8 * MIB, 10: 4 * MIB, 11: 2 * MIB, 12: MIB}
-_LONGEST_PAUSE_S = 0.1
 
 
 class _Prepared(NamedTuple):
@@ -61,7 +58,6 @@ class LevelStore:
         self._retry_s = 0.0
         self._metadata_bytes = 0
         self._misses = 0  # This many keys were not found since the last call of `reclaim`.
-        self._rate: int | None = None  # This is set while compactions are behind.
         self._writer = ThreadPoolExecutor(1, "ppmq-checkpoint")
         # This is the write that runs in the background, and its batch, in case it must be written again.
         self._writing: tuple[Future[bool], Mapping[bytes, bytes | None]] | None = None
@@ -72,7 +68,7 @@ class LevelStore:
                 opened.callback(self._writer.shutdown)
                 self._folder = Folder(data_path)
                 opened.callback(self._folder.close)
-                self.path = self._folder.path
+                self.path, self.pacer = self._folder.path, Pacer(self._folder.main)
                 self._folder.check()
                 self._space = DiskSpace(self._folder, max_bytes, min_free_bytes)
                 opened.callback(self._space.close)
@@ -189,12 +185,6 @@ class LevelStore:
         except OSError as fault:
             raise self._error(fault) from fault
 
-    def pause_after_s(self, size_bytes: int) -> float:
-        """Return how long the writer of a commit of this size should pause."""
-        if self._rate:
-            self._choose_rate()
-        return min(size_bytes / self._rate, _LONGEST_PAUSE_S) if self._rate else 0
-
     def no_space_reason(self, wanted_bytes: int) -> str | None:
         try:
             self._is_compacting()  # A compaction that has just ended has made room, which this call measures.
@@ -279,11 +269,8 @@ class LevelStore:
         self._freed_bytes += freed_bytes
         self._written_bytes += size
         self._space.store_bytes += size
-        self._choose_rate()
+        self.pacer.update()
         return prepared
-
-    def _choose_rate(self) -> None:
-        self._rate = _RATES.get(min(self._folder.main.unmerged_tables(), max(_RATES)))
 
     def _write_prepared(self, prepared: list[_Prepared]) -> bool:
         """Make the batches durable, and return whether LevelDB has begun a new log for one."""
