@@ -112,24 +112,39 @@ def lateness_s(daemon, count):
             count -= len(messages)
 
 
+def drain_in_turns(daemons, count, turns):
+    """Returns the seconds that each daemon took. It gives `count` messages in each turn."""
+    spent_s = dict.fromkeys(daemons, 0)
+    for daemon in list(daemons) * turns:
+        with closing(daemon.subscriber()) as line:
+            start_s = time.perf_counter()
+            drain(line, count)
+            spent_s[daemon] += time.perf_counter() - start_s
+    return spent_s
+
+
 def growth(run):
-    """RLIMIT_DATA bounds all private writable mappings, touched or not, so it is the stricter limit."""
-    rows, waiting, count = [], 0, run.scaled(MILLION, 10 * BATCH)
-    with running_daemon() as daemon:
-        for goal in (count, 10 * count):
-            resource.prlimit(daemon.pid, resource.RLIMIT_DATA, (64 * MIB, 64 * MIB))
-            publish(daemon, goal - count - waiting)
-            spent_s, peak_bytes = publish(daemon, count)
-            start_s, waiting = time.perf_counter(), goal - count // 2
-            with closing(daemon.subscriber()) as line:
-                drain(line, count // 2)
-            cost_s = spent_s / count + (time.perf_counter() - start_s) / (count // 2)
-            time.sleep(1)  # for its last acks
-            restarts_s = [restart_s(daemon, counts(daemon)["ready"]) for _ in range(run.round_count(5))]
+    """RLIMIT_DATA bounds all private writable mappings, touched or not, so it is the stricter limit.
+
+    The two daemons are drained in turns, since the kernel's cost of a large write to a socket varies with
+    the state of the machine's free memory, which filling a large store changes.
+    """
+    rows, count = [], run.scaled(MILLION, 10 * BATCH)
+    with running_daemon() as small, running_daemon() as daemon:
+        goals, filled = {daemon: 10 * count, small: count}, {}
+        for each, goal in goals.items():
+            resource.prlimit(each.pid, resource.RLIMIT_DATA, (64 * MIB, 64 * MIB))
+            publish(each, goal - count)
+            filled[each] = publish(each, count)
+        drained_s = drain_in_turns(goals, count // 10, 5)
+        time.sleep(1)  # for their last acks
+        for each in (small, daemon):
+            spent_s, peak_bytes = filled[each]
+            cost_s = spent_s / count + drained_s[each] / (count // 2)
+            restarts_s = [restart_s(each, counts(each)["ready"]) for _ in range(run.round_count(5))]
             rows.append((peak_bytes / MIB, median(restarts_s), cost_s * 1e6))
-            print(
-                "{:>10,} waiting: {:.1f} MiB, restart {:.2f} s, {:.2f} µs a message".format(goal, *rows[-1])
-            )
+            text = "{:>10,} waiting: {:.1f} MiB, restart {:.2f} s, {:.2f} µs a message"
+            print(text.format(goals[each], *rows[-1]))
         time.sleep(idle_s := 10 * run.scale)
         before_ns = cpu_ns(daemon.pid)
         time.sleep(idle_s)
