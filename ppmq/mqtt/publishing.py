@@ -63,7 +63,8 @@ class Publishing:
         self._packet_ids: list[int] = []
         self._batch_limit = 0  # A batch for its present topic may have this many messages.
         self._effort_limit = sessions.ingress.spent_effort() + effort.TURN
-        self.is_spent = False  # Its batches have cost a turn's effort, so further packets should wait.
+        # Its batches have cost a turn's effort or have left work for later, so further packets should wait.
+        self.is_spent = False
 
     def take(self, publish: Publish) -> None:
         """Add a publish to the batch, or reject it. This may raise FatalProtocolError."""
@@ -145,7 +146,9 @@ class Publishing:
             taken, packet_ids = self._messages, self._packet_ids
             self._messages, self._packet_ids = [], []
             self._store(taken, packet_ids)
-            self.is_spent = self._sessions.ingress.spent_effort() > self._effort_limit
+            ingress = self._sessions.ingress
+            is_behind = ingress.must_wait(self._session.client_id, self._topic)
+            self.is_spent = is_behind or ingress.spent_effort() > self._effort_limit
 
     def _store(self, taken: list[Message], packet_ids: list[int]) -> None:
         ingress, session, qos = self._sessions.ingress, self._session, self._qos

@@ -293,18 +293,48 @@ def test_a_subscriber_that_has_nothing_to_do_and_does_not_read_makes_way(in_proc
     assert worker.take()
 
 
-@pytest.mark.parametrize("room", [1000, 100])
-def test_mqtt_publishes_to_many_queues_near_their_limit_take_several_turns(in_process, monkeypatch, room):
-    names, listener = [f"s{number}" for number in range(100)], MqttSettings(":1883")
-    settings = one_queue({"MaxQueued": room}, mqtt=(listener,), anonymous=Rights(publish=("#",)))
+def routed_queues(in_process, room):
+    """Start a topic with queues s0 to s99, each of which has a route and takes this many messages."""
+    names = [f"s{number}" for number in range(100)]
+    settings = one_queue({"MaxQueued": room}, mqtt=(MqttSettings(":1883"),), anonymous=Rights(publish=("#",)))
     bindings = tuple(Binding(name, f"to/{name}") for name in names)
-    rig = in_process(
+    return in_process(
         structs.replace(
             settings,
             subscribers=tuple(subscriber_options(name, {}) for name in names),
             topics=(structs.replace(settings.topics[0], subscribers=bindings),),
         )
     )
+
+
+def publish_by_mqtt(rig, names):
+    """Send a numbered message to each of these queues, all at once, and wait until they are handled."""
+    connection = MqttConnection(rig.shared, rig.engine_loop.settings.mqtt[0])
+    packets = [publish_packet(f"t/to/{name}", str(number), qos=0) for number, name in enumerate(names)]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as device,
+    ):
+        rig.attach(server.accept()[0], lambda: SocketLayer(connection, rig.shared.connection_limits))
+        device.sendall(connect_packet("d"))
+        rig.settle()
+        device.recv(1000)
+        device.sendall(b"".join(packets) + b"\xc0\0")
+        rig.until(lambda: select.select([device], [], [], 0)[0])
+
+
+def test_an_mqtt_publish_that_fits_is_not_refused_for_its_clients_earlier_ones(in_process):
+    rig = routed_queues(in_process, 2000)
+    rig.connect().ok(topic="t", messages=[{"RouteKey": "to/s99"}] * 1990)
+    publish_by_mqtt(rig, ["s0"] * 600 + ["s99"] * 10)
+    rig.connect().ok(command="PEEK", topic="t", subscriber="s0")
+    queues = rig.connect().ok(command="STATS")["topics"]["t"]["subscribers"]
+    assert (queues["s0"]["ready"], queues["s99"]["ready"]) == (600, 2000)
+
+
+@pytest.mark.parametrize("room", [1000, 100])
+def test_mqtt_publishes_to_many_queues_near_their_limit_take_several_turns(in_process, monkeypatch, room):
+    rig = routed_queues(in_process, room)
     checked, growth = Counter(), capacity._growth
 
     def counted(queue, messages):
@@ -313,19 +343,9 @@ def test_mqtt_publishes_to_many_queues_near_their_limit_take_several_turns(in_pr
         return growth(queue, messages)
 
     monkeypatch.setattr(capacity, "_growth", counted)
-    rig.connect().ok(topic="t", messages=[{"RouteKey": f"to/{name}"} for name in names[:-1]] * (room // 100))
+    rig.connect().ok(topic="t", messages=[{"RouteKey": f"to/s{n}"} for n in range(99)] * (room // 100))
     checked.clear()
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname()) as device,
-    ):
-        limits = rig.shared.connection_limits
-        rig.attach(server.accept()[0], lambda: SocketLayer(MqttConnection(rig.shared, listener), limits))
-        device.sendall(connect_packet("d"))
-        rig.settle()
-        device.recv(1000)
-        device.sendall(b"".join(publish_packet("t/to/s99", str(n), qos=0) for n in range(2000)) + b"\xc0\0")
-        rig.until(lambda: select.select([device], [], [], 0)[0])
+    publish_by_mqtt(rig, ["s99"] * 2000)
     page = rig.connect().ok(command="PEEK", topic="t", subscriber="s99", limit=1000)
     assert payloads(page["messages"]) == list(map(str, range(room)))
     assert max(checked.values()) < 3 * effort.TURN
