@@ -268,12 +268,11 @@ class Daemon:
 
     async def _drain(self) -> None:
         """Take the frames that have already arrived."""
-        deadline_s, self.engine_loop.may_pause = self._loop.time() + _FLUSH_S / 2, False
-        for source in self.engine_loop.sources:
+        deadline_s, engine_loop = self._loop.time() + _FLUSH_S / 2, self.engine_loop
+        engine_loop.may_pause = False
+        for source in engine_loop.sources:
             if isinstance(source, NativeConnection):
                 source.drain_for_shutdown()
         await asyncio.sleep(0.005)
-        while (
-            self.budget.holds_input() or not self.engine_loop.is_idle()
-        ) and self._loop.time() < deadline_s:
+        while (self.budget.holds_input() or not engine_loop.is_idle()) and self._loop.time() < deadline_s:
             await asyncio.sleep(0.005)

@@ -94,8 +94,7 @@ class Body:
                 self._check_size(len(body) + len(piece))
                 body += piece
                 if len(body) >= MIB and (refusal := memory.refusal_of(len(body), self._budget.is_tight())):
-                    # Raising the local itself would make a cycle, which keeps the body.
-                    raise Refused(refusal.code, refusal.message)
+                    raise refusal
                 self._budget.hold_input(self, len(body))
                 while not self._budget.may_read(self, acks=False):
                     self._connection.want_body(False)
